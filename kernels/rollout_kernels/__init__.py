@@ -1,0 +1,1 @@
+"""The device side of rollout: one `Backend` protocol and its implementations, imported only when chosen."""

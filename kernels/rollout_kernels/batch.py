@@ -1,0 +1,88 @@
+"""What one step is asked to do, and what it answers. NumPy only, and the same for every backend.
+
+A running sample has a *seat*: its row in the page table. The row lists the prompt's pages, which the whole group
+shares, and then the sample's own. A sample's *slots* are the token places in those pages, counted along the row.
+Its own tokens start on a new page, so the rest of the prompt's last page is a *gap* that nothing writes or reads.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Count = TypeVar("Count", int, Ints)
+
+PAGE_SIZE = 16
+
+# The vocabulary is sampled in two draws, a block and then a token in it, so one pass over the logits is enough.
+SAMPLING_BLOCK = 1024
+
+PREVIOUS_TOKEN = -1  # in `Batch.token_ids`: the token that the seat drew last, which only the device knows yet
+FINISHED = -1  # in `Drawn.token_ids`: the seat had already stopped
+BROKEN = -2  # in `Drawn.token_ids`: the logits were not finite
+
+
+def pages_for(slots: Count) -> Count:
+    return (slots + PAGE_SIZE - 1) // PAGE_SIZE
+
+
+class Spans(NamedTuple):
+    """Runs of adjacent tokens in a batch. Each run attends to slots `start` to `end` of one seat, less the gap."""
+
+    first_token: Ints
+    token_count: Ints
+    seat: Ints
+    start: Ints  # a multiple of PAGE_SIZE
+    end: Ints
+    gap: Ints  # the gap runs from this slot to the next multiple of PAGE_SIZE, and is empty if it is one
+
+
+class Sampling(NamedTuple):
+    """How each row of a decode step draws its token.
+
+    Logits are divided by the temperature. Then go, in this order: banned ids and ids from `vocab_limit` up; all but
+    the `top_k` likeliest; all but the fewest likeliest that hold `top_p` of what is left; all less than `min_p`
+    times as likely as the likeliest. Ties with the last kept token stay. `block_draw` picks the first block whose
+    running mass exceeds that share of the kept mass, and `token_draw` picks a token of the block in the same way.
+    """
+
+    temperature: Floats  # 0 takes the first likeliest allowed token: logprob at temperature 1, sampling logprob 0
+    top_p: Floats
+    min_p: Floats
+    block_draw: Floats  # uniform in [0, 1)
+    token_draw: Floats
+    top_k: Ints  # 0 keeps all
+    ban_start: Ints  # `id_lists[ban_start:ban_end]` are distinct ids below `vocab_limit` that cannot be drawn
+    ban_end: Ints
+    stop_start: Ints  # drawing one of `id_lists[stop_start:stop_end]` finishes the seat
+    stop_end: Ints
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step. A prefill step only fills the cache; a decode step has one token a seat and draws the next.
+
+    The arrays are the scheduler's: a backend reads them before `run` returns and changes none.
+    """
+
+    token_ids: Ints
+    positions: Ints
+    seats: Ints
+    cache_slots: Ints  # page * PAGE_SIZE + offset: where each token's key and value go
+    spans: Spans  # in order, every token in exactly one; causal, with the run's last token in slot `end - 1`
+    shared: Spans  # decode only: a prompt that adjacent rows also attend to in full, so it is read once for all
+    page_table: Ints  # [seats, pages]; an entry that no span reaches may be stale
+    changed_pages: Ints  # distinct flat indices of the entries written since the last step
+    id_lists: Ints  # the same object for as long as its values stay the same
+    sampling: Sampling | None  # None for prefill
+
+
+class Drawn(NamedTuple):
+    """One entry per row of a decode step. The logprobs of a FINISHED or BROKEN row mean nothing."""
+
+    token_ids: Ints
+    logprobs: Floats  # log-softmax of logits / temperature over every row of the head
+    sampling_logprobs: Floats  # over the kept tokens

@@ -1,0 +1,24 @@
+"""Device names."""
+
+import re
+from typing import NamedTuple
+
+
+class Device(NamedTuple):
+    kind: str  # "cpu" or "gpu"
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return "cpu" if self.kind == "cpu" else f"{self.kind}:{self.ordinal}"
+
+
+CPU = Device("cpu")
+
+
+def parse_device(name: str) -> tuple[str, int | None]:
+    """The kind, and the ordinal if the name has one."""
+    match = re.fullmatch(r"(cpu|gpu|cuda)(?::(\d+))?", name)
+    if not match:
+        raise ValueError(f"device must be 'cpu', 'gpu:N' or 'cuda:N', not {name!r}")
+    kind, ordinal = match.groups()
+    return kind.replace("cuda", "gpu"), None if ordinal is None else int(ordinal)
