@@ -1,0 +1,59 @@
+"""A PyTorch trainer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import to_dlpack
+
+from rollout_kernels.device import Device
+from rollout_kernels.frameworks.views import TensorView, view_dlpack
+
+LAYOUT = "torch"
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, torch.Tensor)
+
+
+def is_model(value: Any) -> bool:
+    return isinstance(value, torch.nn.Module)
+
+
+def named_tensors(model: torch.nn.Module) -> Mapping[str, Any]:
+    return model.state_dict()
+
+
+def view(tensor: torch.Tensor) -> TensorView:
+    if hasattr(tensor, "placements"):
+        raise TypeError("the tensor is a DTensor, sharded over ranks: gather it with full_tensor()")
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        raise TypeError("the tensor has no storage: it is on the meta device or not initialised yet")
+    if tensor.layout != torch.strided or tensor.is_quantized:
+        raise TypeError("the tensor is sparse or quantised, not dense")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"the tensor has no storage of its own: it is a {type(tensor).__name__}")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise TypeError("the tensor has no storage: it was freed by sharding or offloading")
+    return view_dlpack(to_dlpack(tensor.detach()))
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.numpy(force=True)
+
+
+def current_gpu() -> Device | None:
+    if torch.version.cuda is None or not torch.cuda.device_count():
+        return None
+    # Selecting a GPU initialises CUDA, so until then it is the first one.
+    return Device("gpu", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+
+
+def current_stream(ordinal: int) -> int:
+    return torch.cuda.current_stream(ordinal).cuda_stream
+
+
+def empty_cache(ordinal: int) -> None:
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved(ordinal):
+        torch.cuda.empty_cache()
