@@ -1,0 +1,112 @@
+"""All that the engine takes from its `model` argument: the config, the tokenizer, the end tokens, dtype and device."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rollout.errors import RolloutError
+from rollout.models.config import ModelConfig, parse_config
+from rollout.models.files import SMALL_FILES, WEIGHT_FILES, find_folder, read_json
+from rollout.models.tokenizer import given_tokenizer, saved_tokenizer
+from rollout_kernels.device import Device
+from rollout_kernels.frameworks import Framework, framework_of
+from rollout_kernels.frameworks.views import TensorView
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True)
+class Origin:
+    config: ModelConfig
+    tokenizer: "Tokenizer | None"
+    eos_token_ids: tuple[int, ...]
+    dtype: str | None  # of a live model's weights, else the config's
+    device: Device | None  # of a live model
+
+
+def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[int] | None = None) -> Origin:
+    """`model` is a hub id, a folder, a config dict, or a Paddle or PyTorch model or its config."""
+    framework = framework_of(model)
+    matrix = generation_config = None
+    if framework and framework.is_model(model):
+        matrix = _first_matrix(framework, model)
+        model = _unwrap(model)
+        generation_config = getattr(model, "generation_config", None)
+        model = model.config
+    raw, folder = _read_config(model, find_home=tokenizer is None or eos_token_ids is None)
+    config = parse_config(raw)
+    tokenizer, tokenizer_eos = saved_tokenizer(folder) if tokenizer is None else given_tokenizer(tokenizer)
+
+    if eos_token_ids is None:
+        generation = read_json(folder / "generation_config.json") if folder else {}
+        generation_eos = getattr(generation_config, "eos_token_id", generation.get("eos_token_id"))
+        named = (raw.get("eos_token_id"), generation_eos, tokenizer_eos)
+        # A library's default end token can lie outside a small vocabulary, where it is never drawn.
+        ends = [token for ids in named for token in _ids(ids, "eos_token_id") if 0 <= token < config.vocab_size]
+    else:
+        ends = _ids(eos_token_ids, "eos_token_ids")
+        if not all(0 <= token < config.vocab_size for token in ends):
+            raise RolloutError(f"eos_token_ids must be from 0 to {config.vocab_size - 1}, not {ends}")
+
+    stated = matrix.dtype if matrix else str(raw.get("dtype") or raw.get("torch_dtype")).rpartition(".")[2]
+    dtype = stated if stated in ("bfloat16", "float16", "float32") else None
+    return Origin(config, tokenizer, tuple(dict.fromkeys(ends)), dtype, matrix.device if matrix else None)
+
+
+def checkpoint_folder(id_or_folder: str | os.PathLike[str]) -> Path:
+    """A folder with the checkpoint's config, tokenizer and safetensors files."""
+    return find_folder(id_or_folder, SMALL_FILES + WEIGHT_FILES)
+
+
+def _unwrap(model: Any) -> Any:
+    """Data-parallel and value-head wrappers hold the model that has the config as their first child."""
+    inner = model
+    while inner is not None and not hasattr(inner, "config"):
+        inner = next(iter(inner.children()), None)
+    if inner is None:
+        raise RolloutError(f"{type(model).__name__} has no config: build the engine from a config dict or a folder")
+    return inner
+
+
+def _first_matrix(framework: Framework, model: Any) -> TensorView | None:
+    """A matrix, because mixed-precision training keeps norms in float32."""
+    matrix = next((tensor for tensor in framework.named_tensors(model).values() if tensor.ndim == 2), None)
+    try:
+        return None if matrix is None else framework.view(matrix)
+    except TypeError:  # the weights have no memory yet, as on the meta device
+        return None
+
+
+def _read_config(model: Any, find_home: bool) -> tuple[Mapping[str, Any], Path | None]:
+    """The config's fields, and the folder that the model came from."""
+    if isinstance(model, str | os.PathLike):
+        folder = find_folder(model)
+        if not (folder / "config.json").exists():
+            raise RolloutError(f"{os.fspath(model)!r} has no config.json")
+        return read_json(folder / "config.json"), folder
+    if isinstance(model, Mapping):
+        return model, None
+    if not hasattr(model, "to_dict"):
+        raise RolloutError(
+            f"model must be a hub id, a folder, a config, or a Paddle or PyTorch model, not {type(model).__name__}"
+        )
+    home = None
+    if find_home and getattr(model, "name_or_path", None):
+        try:
+            home = find_folder(model.name_or_path, revision=getattr(model, "_commit_hash", None))
+        except RolloutError as error:
+            warnings.warn(f"The model's saved tokenizer and generation config are not used: {error}", stacklevel=4)
+    return model.to_dict(), home
+
+
+def _ids(value: Any, field: str) -> list[int]:
+    listed = list(value) if isinstance(value, Iterable) else [] if value is None else [value]
+    if not all(isinstance(token, int | np.integer) and not isinstance(token, bool) for token in listed):
+        raise RolloutError(f"{field} must be a token id or a list of them, not {value!r}")
+    return [int(token) for token in listed]

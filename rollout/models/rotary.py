@@ -1,0 +1,118 @@
+"""Rotary frequencies from a config, rounded in float32 as a trainer's are: an error in one grows with the position."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout.errors import RolloutError
+from rollout.models.fields import Fields
+from rollout_kernels.backend import Rotary
+from rollout_kernels.batch import Floats
+
+ORIGINAL_CONTEXT = "original_max_position_embeddings"
+
+
+class Rope(NamedTuple):
+    theta: float
+    frequencies: Floats
+    context: int  # the positions that may be used
+    scale: float = 1.0
+
+
+def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved: bool) -> tuple[Rotary, int]:
+    """The rotation, and how many positions it serves."""
+    # transformers 5 moved `rope_scaling` and `rope_theta` into `rope_parameters`. PaddleFormers saves all three.
+    options = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    kind = _kind(config, options)
+    theta = _theta(config, options, default_theta)
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    rope = Rope(theta, frequencies, config.count("max_position_embeddings"))
+    original = config.count(ORIGINAL_CONTEXT, options.count(ORIGINAL_CONTEXT, rope.context))
+    rope = SCALINGS[kind].apply(rope, options, original)
+    return Rotary(rope.frequencies, rope.scale, interleaved), rope.context
+
+
+def _kind(config: Fields, options: Fields) -> str:
+    field = "rope_type" if options.get("rope_type") else "type"
+    kind = options.get(field, "default")
+    if not isinstance(kind, str) or kind not in SCALINGS:
+        raise options.unsupported(field, f"the rope types are {', '.join(SCALINGS)}")
+    for name in options.values:
+        if name in options and name not in (*COMMON_OPTIONS, *SCALINGS[kind].options):
+            raise options.unsupported(name, f"{kind} rope has no such option")
+    for fields in (config, options):
+        if fields.number("partial_rotary_factor", 1.0) != 1:
+            raise fields.unsupported("partial_rotary_factor")
+    known_to_paddlenlp = kind == "default" or (kind == "llama3" and config.get("model_type") == "llama")
+    if config.get("paddlenlp_version") and not known_to_paddlenlp:
+        raise options.unsupported(field, "PaddleNLP ignores it, so its logprobs would differ from the engine's")
+    return kind
+
+
+def _theta(config: Fields, options: Fields, default: float) -> float:
+    """Libraries disagree on which place wins, so two different values are an error."""
+    places = (config, options, config.section("rope_parameters"))
+    stated = {f"{at.prefix}rope_theta": at.number("rope_theta", above=1) for at in places if "rope_theta" in at}
+    if len(set(stated.values())) > 1:
+        raise RolloutError(f"config fields disagree: {stated}. Set each to the value that the model was trained with")
+    return next(iter(stated.values()), default)
+
+
+def _linear(rope: Rope, options: Fields, original: int) -> Rope:
+    return rope._replace(frequencies=rope.frequencies / options.number("factor"))
+
+
+def _llama3(rope: Rope, options: Fields, original: int) -> Rope:
+    low = options.number("low_freq_factor")
+    high = options.number("high_freq_factor", above=low)
+    turns = original / (2 * math.pi / rope.frequencies)
+    return _slow_down(rope, options.number("factor"), kept=(turns - low) / (high - low))
+
+
+def _yarn(rope: Rope, options: Fields, original: int) -> Rope:
+    factor = options.number("factor", rope.context / original)
+    pairs = len(rope.frequencies)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (2 * math.pi * times)) / math.log(rope.theta)
+
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(options.number("beta_fast", 32)), pair_that_turns(options.number("beta_slow", 1))
+    if options.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    ramp = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)
+    scale = magnitude(1)
+    if options.get("mscale") and options.get("mscale_all_dim"):
+        scale = magnitude(options.number("mscale")) / magnitude(options.number("mscale_all_dim"))
+    return _slow_down(rope, factor, kept=1 - ramp)._replace(
+        scale=options.number("attention_factor", scale), context=max(rope.context, round(original * factor))
+    )
+
+
+def _slow_down(rope: Rope, factor: float, kept: np.ndarray) -> Rope:
+    """Each frequency stays where `kept` is 1 or more, is divided by `factor` at 0 or less, and is blended between."""
+    kept = kept.clip(0, 1)
+    blend = (1 - kept) * rope.frequencies / factor + kept * rope.frequencies
+    return rope._replace(frequencies=blend.astype(np.float32))
+
+
+class Scaling(NamedTuple):
+    apply: Callable[[Rope, Fields, int], Rope]  # the last argument is the context before scaling
+    options: tuple[str, ...] = ()
+
+
+COMMON_OPTIONS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT)
+SCALINGS = {
+    "default": Scaling(lambda rope, options, original: rope),
+    "linear": Scaling(_linear, ("factor",)),
+    "llama3": Scaling(_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "yarn": Scaling(
+        _yarn, ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
+    ),
+}

@@ -1,0 +1,73 @@
+"""Tiny models of every family, with shapes that are no powers of two, and transformers as the reference for them."""
+
+import copy
+
+import numpy as np
+
+
+def _config(model_type, hidden, inner, heads, kv_heads, vocab, **more):
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": 2,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "max_position_embeddings": 512,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        **more,
+    }
+
+
+# The original contexts are short, so that scaling changes the result within a few tokens.
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+
+FAMILIES = {
+    "llama": _config("llama", 72, 100, 6, 2, 211),
+    "llama3": _config("llama", 60, 88, 3, 1, 157, rope_theta=5000.0, rope_scaling=_LLAMA3, tie_word_embeddings=True),
+    "yarn": _config("llama", 54, 70, 3, 3, 131, rope_scaling=_YARN, attention_bias=True, mlp_bias=True),
+    "qwen2": _config("qwen2", 100, 76, 10, 2, 1100, rope_theta=1e6, tie_word_embeddings=True),
+    "qwen3": _config("qwen3", 56, 90, 6, 3, 2077, head_dim=24, rms_norm_eps=1e-3),
+    "ernie4_5": _config("ernie4_5", 44, 84, 7, 1, 307, head_dim=14, use_bias=True),
+}
+
+
+def tiny_model(name, seed=0, **overrides):
+    """Its weights are large, so that a wrong rotation, norm or layout moves the logprobs far."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(**copy.deepcopy(FAMILIES[name] | overrides))
+    with torch.random.fork_rng(devices=[]):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    rng = np.random.default_rng(seed)
+    with torch.no_grad():
+        for key, parameter in model.named_parameters():
+            parameter.copy_(torch.from_numpy(large_weights(rng, key, tuple(parameter.shape), config.hidden_size)))
+    return model.eval()
+
+
+def large_weights(rng, name, shape, hidden_size):
+    noise = rng.standard_normal(shape, dtype=np.float32)
+    if len(shape) == 2:
+        return noise * 1.5 * hidden_size**-0.5
+    return noise * 0.3 + ("norm" in name)
+
+
+def reference_logprobs(model, prompt_ids, token_ids, temperature=1.0):
+    """Row i is the distribution that `token_ids[i]` was drawn from."""
+    import torch
+
+    ids = torch.tensor([[int(token) for token in (*prompt_ids, *token_ids)]], device=model.device)
+    with torch.no_grad():
+        logits = model(input_ids=ids).logits[0, len(prompt_ids) - 1 : -1]
+    return torch.log_softmax(logits.float() / temperature, dim=-1).cpu().numpy()
