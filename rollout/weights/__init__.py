@@ -1,0 +1,1 @@
+"""Sources of weights, their names and layouts, and the plan that copies them into the engine."""

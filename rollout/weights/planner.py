@@ -1,0 +1,108 @@
+"""Checks one update's tensors against the model, settles their orientation and turns them into copies."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+from rollout.errors import WeightsError
+from rollout.weights.names import HEAD, PADDLENLP_PREFIXES, Role, Target, is_rotary_buffer, plain_name
+from rollout.weights.sources import Entry
+from rollout_kernels.backend import Copy
+from rollout_kernels.frameworks.views import FLOAT_DTYPES
+
+LAYOUTS = ("paddle", "torch")
+_ASK_FOR_LAYOUT = 'pass layout="paddle" if linear weights are [in, out], or layout="torch" if they are [out, in]'
+
+
+class Planner:
+    """For each name ask `wants`; `observe` as many entries as can be seen ahead; take their `copies`; `finish`."""
+
+    def __init__(self, targets: Mapping[str, Target], partial: bool, layout: str | None, ignore: Sequence[str]) -> None:
+        if layout is not None and layout not in LAYOUTS:
+            raise WeightsError(f"layout must be one of {list(LAYOUTS)}, not {layout!r}")
+        self._targets = targets
+        self._partial = partial
+        self._layout = layout
+        self._ignore = ignore
+        self._shown_layout: str | None = None  # by the first non-square matrix that has no other source for it
+        self._from_paddlenlp: bool | None = None
+        self._given: dict[str, str] = {}  # the source's name for each part
+        self._tied_parts = {HEAD, targets[HEAD].weight.name}  # just the head, if it is not tied
+
+    def wants(self, name: str) -> bool:
+        if plain_name(name) in self._targets:
+            return True
+        if is_rotary_buffer(name) or any(fnmatchcase(name, pattern) for pattern in self._ignore):
+            return False
+        raise WeightsError(f"the model has no tensor {name}. If the engine does not need it, list it in ignore=")
+
+    def observe(self, entry: Entry) -> None:
+        target = self._targets[plain_name(entry.name)]
+        if target.role is not Role.HEAD:
+            self._from_paddlenlp = any(part in PADDLENLP_PREFIXES for part in entry.name.split("."))
+        if target.role is Role.LINEAR and not self._layout_of(entry) and not _is_square(target):
+            self._shown_layout = {target.shape: "torch", target.shape[::-1]: "paddle"}.get(entry.shape)
+
+    def copies(self, entry: Entry, source: int) -> list[Copy]:
+        target = self._targets[plain_name(entry.name)]
+        if entry.dtype not in FLOAT_DTYPES:
+            raise WeightsError(f"{entry.name} has dtype {entry.dtype}, not one of {', '.join(FLOAT_DTYPES)}")
+        transposed = self._is_transposed(entry, target)
+        if target.interleaved and self._layout_of(entry) != "paddle":
+            raise WeightsError(
+                f'{entry.name} is fused, and the order of its rows is known only for layout="paddle": '
+                "pass that if it is true, or else give q_proj, k_proj and v_proj separately"
+            )
+        verify = target.parts[0] in self._tied_parts and not self._tied_parts.isdisjoint(self._given)
+        for part in target.parts:
+            if part in self._given:
+                raise WeightsError(f"{part} is given twice: as {self._given[part]} and as {entry.name}")
+            self._given[part] = entry.name
+        return [
+            Copy(source, transposed, run.source_row, run.length, target.weight, run.target_row, verify)
+            for run in target.runs
+        ]
+
+    def finish(self) -> None:
+        if not self._given:
+            raise WeightsError("the source has none of the model's tensors")
+        given = set(self._given)
+        if given & self._tied_parts:
+            given |= self._tied_parts
+        missing = [name for name, target in self._targets.items() if target.parts == (name,) and name not in given]
+        if missing and not self._partial:
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            raise WeightsError(
+                f"the source lacks {', '.join(missing[:3])}{more}. To update only some tensors, pass partial=True"
+            )
+
+    def _layout_of(self, entry: Entry) -> str | None:
+        return self._layout or entry.layout or self._shown_layout
+
+    def _is_transposed(self, entry: Entry, target: Target) -> bool:
+        layout = self._layout_of(entry)
+        shapes = {False: target.shape, True: target.shape[::-1]}
+        fitting = [option for option in self._orientations(target, layout) if shapes[option] == entry.shape]
+        if len(fitting) == 1:
+            return fitting[0]
+        if not fitting:
+            expected = " or ".join(dict.fromkeys(str(list(shapes[o])) for o in self._orientations(target, layout)))
+            other_way = target.role is not Role.FIXED and entry.shape in shapes.values()
+            advice = f" as in the {layout} layout: {_ASK_FOR_LAYOUT}" if other_way else ""
+            raise WeightsError(f"{entry.name} has shape {list(entry.shape)}, not {expected}{advice}")
+        if layout is None:
+            raise WeightsError(f"{entry.name} is square, and nothing shows its orientation: {_ASK_FOR_LAYOUT}")
+        # Only a head is left: PaddleNLP stores an untied one as [hidden, vocab], PaddleFormers as [vocab, hidden].
+        if self._from_paddlenlp is None:
+            raise WeightsError(f"{entry.name} is square, and nothing shows its orientation: send another tensor first")
+        return self._from_paddlenlp
+
+    def _orientations(self, target: Target, layout: str | None) -> tuple[bool, ...]:
+        """Whether a tensor may be as the engine stores it (False), transposed (True), or either."""
+        tied_head = target.role is Role.HEAD and len(self._tied_parts) > 1
+        if target.role is Role.FIXED or layout == "torch" or (tied_head and _is_square(target)):
+            return (False,)
+        return (True,) if target.role is Role.LINEAR and layout == "paddle" else (False, True)
+
+
+def _is_square(target: Target) -> bool:
+    return target.shape[0] == target.shape[1]

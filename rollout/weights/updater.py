@@ -1,0 +1,109 @@
+"""Runs an update: checks as much of the source as can be seen ahead, then has the backend copy it."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rollout.errors import WeightsError
+from rollout.models.decoder import Decoder
+from rollout.weights.checkpoint import open_checkpoint
+from rollout.weights.names import targets_of
+from rollout.weights.planner import Planner
+from rollout.weights.sources import as_pair, describe, held_pairs, same_memory, signature
+from rollout_kernels.backend import Backend, Copy
+
+Pairs = Sequence[tuple[str, Any]]
+
+
+class Plan(NamedTuple):
+    """For a source that holds all its tensors. It refers to them by position, and so keeps none alive."""
+
+    key: Any
+    used: list[int]
+    copies: list[Copy]
+    writes: list[Copy]  # `copies` without the one that verifies
+    tied: list[int]  # the two of `used` that must be equal, or none
+
+
+class WeightUpdater:
+    def __init__(self, model: Decoder, backend: Backend) -> None:
+        self._targets = targets_of(model)
+        self._backend = backend
+        self._plan: Plan | None = None  # a trainer sends the same names and shapes at every step
+
+    def update(
+        self, source: Any, *, partial: bool, layout: str | None, ignore: Sequence[str], before_write: Callable[[], None]
+    ) -> None:
+        """Calls `before_write` once, just before the first write. Until then the backend's weights are untouched."""
+        options = (partial, layout, (ignore,) if isinstance(ignore, str) else tuple(ignore))
+        planner = Planner(self._targets, *options)
+        before_write = functools.cache(before_write)  # later calls do nothing
+        if isinstance(source, str | os.PathLike):
+            self._from_files(Path(source).expanduser(), planner, before_write)
+        elif (pairs := held_pairs(source)) is not None:
+            self._from_memory(pairs, (options, signature(pairs)), planner, before_write)
+        else:
+            self._from_stream(source, planner, before_write)
+
+    def _from_memory(self, pairs: Pairs, key: Any, planner: Planner, before_write: Callable[[], None]) -> None:
+        if self._plan is None or self._plan.key != key:
+            self._plan = _plan(pairs, key, planner)
+        plan = self._plan
+        pairs = [pairs[index] for index in plan.used]
+        try:
+            shared = plan.tied and same_memory(*(pairs[index][1] for index in plan.tied))
+            before_write()
+            self._write(pairs, plan.writes if shared else plan.copies)
+        except TypeError:
+            for pair in pairs:  # one has lost its memory since the plan was made: name it
+                describe(*pair)
+            raise
+
+    def _from_files(self, path: Path, planner: Planner, before_write: Callable[[], None]) -> None:
+        with ExitStack() as stack:
+            tensors = [stored for stored in open_checkpoint(path, stack) if planner.wants(stored.entry.name)]
+            for stored in tensors:
+                planner.observe(stored.entry)
+            plans = [planner.copies(stored.entry, 0) for stored in tensors]
+            planner.finish()
+            before_write()
+            for stored, copies in zip(tensors, plans, strict=True):
+                self._write([(stored.entry.name, stored.read())], copies)
+
+    def _from_stream(self, stream: Iterable[Any], planner: Planner, before_write: Callable[[], None]) -> None:
+        for pair in map(as_pair, stream):
+            if planner.wants(pair[0]):
+                entry = describe(*pair)
+                planner.observe(entry)
+                copies = planner.copies(entry, 0)
+                before_write()
+                self._write([pair], copies)
+            del pair  # the stream may need its memory for the next one
+        planner.finish()
+
+    def _write(self, pairs: Pairs, copies: Sequence[Copy]) -> None:
+        failed = self._backend.write_weights([tensor for _, tensor in pairs], copies)
+        if failed:
+            first = min(failed, key=lambda copy: copy.verify)  # NaN also fails to verify, and is the cause
+            name = pairs[first.source][0]
+            if first.verify:
+                raise WeightsError(
+                    f"{name} conflicts with the tensor it is tied to: tie_word_embeddings is set in the config, "
+                    "but lm_head and embed_tokens differ"
+                )
+            raise WeightsError(f"{name} has values that are not finite in the engine's dtype")
+
+
+def _plan(pairs: Pairs, key: Any, planner: Planner) -> Plan:
+    used = [index for index, (name, _) in enumerate(pairs) if planner.wants(name)]
+    entries = [describe(*pairs[index]) for index in used]
+    for entry in entries:
+        planner.observe(entry)
+    copies = [copy for source, entry in enumerate(entries) for copy in planner.copies(entry, source)]
+    planner.finish()
+    verified = [copy.target for copy in copies if copy.verify]
+    tied = [copy.source for copy in copies if copy.target in verified]
+    return Plan(key, used, copies, [copy for copy in copies if not copy.verify], tied)
