@@ -94,7 +94,7 @@ class Copy(NamedTuple):
 class Limits(NamedTuple):
     seats: int  # most rows in a decode step
     prefill_tokens: int  # most tokens in a prefill step
-    lag: int  # decode steps that may still be running while the next one is planned
+    lag: int  # steps that may still be running while the next one is planned
     page_bytes: int  # over all layers
 
 
@@ -137,14 +137,11 @@ class Backend(Protocol):
     def grow_cache(self, pages: int) -> int:
         """Try to hold `pages` pages, keeping their contents. Returns how many are held, which may be more or fewer."""
 
-    def run(self, batch: Batch) -> Callable[[], Drawn] | None:
-        """Queue a step. A decode step returns a function that waits for its result."""
-
-    def synchronize(self) -> None:
-        """Wait for every queued step."""
+    def run(self, batch: Batch) -> Callable[[], Drawn | None]:
+        """Queue a step. The function returned waits for it, and gives a decode step's tokens."""
 
     def release(self, keep_weights: bool) -> None:
-        """Give back the cache, the workspace and, unless they are kept, the weights."""
+        """Wait for queued steps, then give back the cache, the workspace and, unless they are kept, the weights."""
 
     def memory(self) -> Memory: ...
 

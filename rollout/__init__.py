@@ -1,0 +1,21 @@
+"""Samples for PPO and GRPO, generated inside the trainer's own process."""
+
+from rollout.engine import RolloutEngine
+from rollout.errors import DeviceMemoryError, PeerError, RequestError, RolloutError, WeightsError
+from rollout.results import PaddedRollouts, Rollouts, Sample
+from rollout.sampling import SamplingParams
+from rollout.session import Session
+
+__all__ = [
+    "DeviceMemoryError",
+    "PaddedRollouts",
+    "PeerError",
+    "RequestError",
+    "RolloutEngine",
+    "RolloutError",
+    "Rollouts",
+    "Sample",
+    "SamplingParams",
+    "Session",
+    "WeightsError",
+]

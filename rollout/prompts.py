@@ -1,0 +1,95 @@
+"""Prompts as users hold them, turned into token ids."""
+
+from collections.abc import Iterable, Mapping, Set
+from numbers import Number
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rollout.errors import RequestError
+from rollout_kernels.batch import Ints
+from rollout_kernels.frameworks import framework_of
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+# What tokenizers return beside the ids, and a decoder has no use for.
+_BOOKKEEPING = {"token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping", "length"}
+
+
+def read_prompts(prompts: Any, attention_mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> list[Ints]:
+    """Accepts one prompt or many: text, ids, a padded array with its mask, or a tokenizer's output."""
+    if isinstance(prompts, Mapping):
+        prompts, own_mask = _unpack("prompts", prompts)
+        attention_mask = own_mask if attention_mask is None else attention_mask
+    prompts, attention_mask = _on_host(prompts), _on_host(attention_mask)
+    if isinstance(prompts, np.ndarray) and prompts.ndim == 2 and len(prompts) and attention_mask is None:
+        raise RequestError(
+            "prompts is a 2-D array, which does not show its padding: pass attention_mask, or a list of unpadded rows"
+        )
+    rows = [prompts] if isinstance(prompts, str) else _rows("prompts", prompts)
+    masks = [None] * len(rows) if attention_mask is None else _rows("attention_mask", attention_mask)
+    if rows and isinstance(rows[0], Number):
+        rows, masks = [rows], [None if attention_mask is None else masks]
+    if len(masks) != len(rows):
+        raise RequestError(f"attention_mask has {len(masks)} rows, but there are {len(rows)} prompts")
+    return [
+        _read_prompt(f"prompt {index}", row, mask, tokenizer, vocab_size)
+        for index, (row, mask) in enumerate(zip(rows, masks, strict=True))
+    ]
+
+
+def _read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> Ints:
+    if isinstance(prompt, Mapping):
+        prompt, own_mask = _unpack(name, prompt)
+        mask = own_mask if mask is None else mask
+    if isinstance(prompt, str):
+        if tokenizer is None:
+            raise RequestError(f"{name} is text, but the engine has no tokenizer: pass tokenizer= or token ids")
+        try:
+            prompt = tokenizer.encode(prompt, add_special_tokens=False).ids
+        except TypeError as error:
+            raise RequestError(f"{name} is not valid Unicode text") from error
+    ids = _vector(name, prompt, "iu")
+    if mask is not None:
+        keep = _vector(f"the attention_mask of {name}", mask, "iubf")
+        if keep.shape != ids.shape or not ((keep == 0) | (keep == 1)).all():
+            raise RequestError(f"the attention_mask of {name} must be {len(ids)} zeros and ones")
+        ids = ids[keep == 1]
+    if not len(ids):
+        raise RequestError(f"{name} is empty")
+    outside = (ids < 0) | (ids >= vocab_size)
+    if outside.any():
+        raise RequestError(f"{name} has token id {ids[outside][0]}, outside the model's vocabulary of {vocab_size}")
+    return ids.astype(np.int32)
+
+
+def _unpack(name: str, encoding: Mapping[str, Any]) -> tuple[Any, Any]:
+    unknown = [key for key in encoding if key not in {"input_ids", "attention_mask", *_BOOKKEEPING}]
+    if unknown or "input_ids" not in encoding:
+        raise RequestError(f"{name} must hold input_ids, with or without attention_mask, but has {list(encoding)}")
+    return encoding["input_ids"], encoding.get("attention_mask")
+
+
+def _on_host(value: Any) -> Any:
+    framework = framework_of(value)
+    return framework.to_numpy(value) if framework and framework.is_tensor(value) else value
+
+
+def _rows(name: str, value: Any) -> list[Any]:
+    if isinstance(value, bytes | Set) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+        raise RequestError(f"{name} must be a list or an array, not {type(value).__name__}")
+    return list(value)
+
+
+def _vector(name: str, value: Any, kinds: str) -> np.ndarray:
+    problem = f"{name} must be a flat list of integers"
+    try:
+        array = np.asarray(_on_host(value))
+    except (ValueError, TypeError) as error:
+        raise RequestError(f"{problem}: {error}") from error
+    if array.ndim == 2 and len(array) == 1:  # a tokenizer's batch of one
+        array = array[0]
+    if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
+        raise RequestError(f"{problem}, not {type(value).__name__} of {array.dtype} with shape {array.shape}")
+    return array

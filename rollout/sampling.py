@@ -1,0 +1,71 @@
+"""What to sample."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rollout.checks import integer, number
+from rollout.errors import RequestError
+
+# Below this, logits / temperature leaves float32's useful range; 0 is the way to ask for the likeliest token.
+LOWEST_TEMPERATURE = 1e-6
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to sample for one prompt. Nothing here is ever filled in from a checkpoint's generation config."""
+
+    n: int = 1
+    max_tokens: int | Sequence[int] = 256  # or one for each of the `n` samples
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps all
+    min_p: float = 0.0
+    min_tokens: int = 0  # end and stop tokens cannot be drawn until the sample has this many
+    stop_token_ids: Sequence[int] = ()
+    suppress_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    seed: int | None = None  # replaces the engine's seed and call count, and advances neither
+
+    def __post_init__(self) -> None:
+        n = integer("n", self.n, RequestError, 1)
+        clean: dict[str, Any] = {
+            "n": n,
+            "temperature": number("temperature", self.temperature, RequestError),
+            "top_p": number("top_p", self.top_p, RequestError, 0, 1),
+            "top_k": integer("top_k", self.top_k, RequestError),
+            "min_p": number("min_p", self.min_p, RequestError, 0, 1),
+            "min_tokens": integer("min_tokens", self.min_tokens, RequestError),
+            "stop_token_ids": _integers("stop_token_ids", self.stop_token_ids),
+        }
+        if isinstance(self.max_tokens, Iterable):
+            clean["max_tokens"] = _integers("max_tokens", self.max_tokens, 1)
+            if len(clean["max_tokens"]) != n:
+                raise RequestError(f"max_tokens has {len(clean['max_tokens'])} values, but n is {n}")
+        else:
+            clean["max_tokens"] = integer("max_tokens", self.max_tokens, RequestError, 1)
+        if self.suppress_token_ids is not None:
+            clean["suppress_token_ids"] = _integers("suppress_token_ids", self.suppress_token_ids)
+        if self.seed is not None:
+            clean["seed"] = integer("seed", self.seed, RequestError)
+        if not isinstance(self.ignore_eos, bool | np.bool_):
+            raise RequestError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        if 0 < clean["temperature"] < LOWEST_TEMPERATURE:
+            raise RequestError(f"temperature must be 0 or at least {LOWEST_TEMPERATURE}, not {self.temperature}")
+        if clean["top_p"] == 0:
+            raise RequestError("top_p must be above 0; for greedy decoding use temperature=0")
+        if clean["min_tokens"] > np.min(clean["max_tokens"]):
+            raise RequestError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
+        for name, value in clean.items():
+            object.__setattr__(self, name, value)
+
+    def budget(self, sample_index: int) -> int:
+        return self.max_tokens if isinstance(self.max_tokens, int) else self.max_tokens[sample_index]
+
+
+def _integers(name: str, values: Any, lowest: int = 0) -> tuple[int, ...]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise RequestError(f"{name} must be a list of integers, not {values!r}")
+    return tuple(integer(f"each of {name}", value, RequestError, lowest) for value in values)

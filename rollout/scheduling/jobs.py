@@ -1,0 +1,56 @@
+"""A sample in the making."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollout.sampling import SamplingParams
+from rollout_kernels.batch import Ints
+
+TOKEN = np.dtype([("id", "i4"), ("logprob", "f4"), ("sampling_logprob", "f4"), ("version", "i8")])
+_NO_TOKENS = np.empty(0, TOKEN)
+
+
+class IdRules(NamedTuple):
+    """Distinct ids, ordered so that both the banned and the stopping ones are one slice."""
+
+    suppressed: tuple[int, ...]
+    stopping: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Group:
+    """One prompt and what its samples have in common.
+
+    The *prefix* is the prompt less its last token. Prefill caches it once; each sample then decodes from that last
+    token, so prefill needs no logits and a sample can start at any time.
+    """
+
+    prompt_ids: Ints
+    prompt_index: int
+    tag: Any
+    params: SamplingParams
+    rules: IdRules
+    outbox: "deque[Job]"  # where its samples go when they end
+    pages: list[int] = field(default_factory=list)  # the prefix's, while any of its samples is seated
+    seated: int = 0
+
+    @property
+    def prefix(self) -> Ints:
+        return self.prompt_ids[:-1]
+
+
+@dataclass(eq=False)
+class Job:
+    group: Group
+    sample_index: int
+    budget: int
+    key: int
+    tokens: np.ndarray = field(default_factory=lambda: _NO_TOKENS)  # of dtype TOKEN; up to date while it is not seated
+    finish_reason: str | None = None  # a sample's, or "broken" if its logits were not finite
+
+    def inputs(self) -> Ints:
+        """The tokens that go in its own pages. The last is the next one to decode from."""
+        return np.concatenate([self.group.prompt_ids[-1:], self.tokens["id"]])

@@ -1,0 +1,190 @@
+"""Decides what each step runs: admission, chunked prefill, decode and preemption."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from rollout.errors import DeviceMemoryError
+from rollout.scheduling.jobs import Group, Job
+from rollout.scheduling.pages import PagePool
+from rollout.scheduling.seats import Run, Seats
+from rollout.stats import Stats
+from rollout_kernels.backend import Backend
+from rollout_kernels.batch import BROKEN, PAGE_SIZE, Batch, Drawn, pages_for
+
+IDLE_PREFIX_BYTES = 2**30  # unused prefixes may make the cache this much larger than the running samples need
+HORIZON = 128  # when memory is short, admit only if every sample could then run this many more steps
+ADMISSION_INTERVAL = 8  # a prefill step reads all the weights, so let room build up for this many decode steps
+
+
+class Scheduler:
+    """Plans step t from the results of step t - lag - 1 exactly, so that batches never depend on timing."""
+
+    def __init__(self, backend: Backend, max_pages: int, stats: Stats) -> None:
+        self.version = 0
+        self._backend = backend
+        self._max_pages = max_pages
+        self._stats = stats
+        self._waiting: deque[Job] = deque()
+        self._clock = 0.0
+        self._start_afresh()
+
+    def add(self, jobs: list[Job]) -> None:
+        if not (self._waiting or self._seats.jobs):
+            self._pool.exhausted = False  # the trainer may have made room since
+        self._waiting.extend(jobs)
+
+    def step(self) -> None:
+        """Admit and prefill whatever fits, then queue one decode step. Ended jobs go to their outboxes."""
+        self._clock = time.perf_counter()
+        try:
+            self._admit()
+            if self._make_room():
+                self._launch(self._seats.decode_batch())
+            elif self._running:
+                self._collect()
+        except BaseException:
+            self.forget_cache()
+            raise
+
+    def withdraw(self, wanted: Callable[[Job], bool]) -> list[Job]:
+        """Take unfinished jobs out, with every token that they have drawn."""
+        self._drain()
+        taken = self._unseat([seat for seat, job in self._seats.jobs.items() if wanted(job)])
+        taken += [job for job in self._waiting if wanted(job)]
+        self._waiting = deque(job for job in self._waiting if not wanted(job))
+        return taken
+
+    def suspend(self) -> None:
+        """Put every running job back in the queue, whole, and forget all that was computed from the weights."""
+        try:
+            self._drain()
+            self._requeue(list(self._seats.jobs))
+        finally:
+            self.forget_cache()
+
+    def forget_cache(self) -> None:
+        """Safe at any point. A job that is still seated starts again from its last saved token, with the same draws."""
+        unfinished = [job for job in [*self._seats.jobs.values(), *self._waiting] if job.finish_reason is None]
+        for job in unfinished:
+            job.group.pages, job.group.seated = [], 0
+        self._waiting = deque(dict.fromkeys(unfinished))
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        limits = self._backend.limits
+        self._pool = PagePool(self._backend.grow_cache, IDLE_PREFIX_BYTES // limits.page_bytes)
+        self._seats = Seats(limits.seats, self._max_pages)
+        self._running: deque[tuple[Batch, Callable[[], Drawn | None]]] = deque()
+        self._admission_delay = 0
+
+    def _admit(self) -> None:
+        self._admission_delay -= 1
+        if not self._waiting or (self._admission_delay > 0 and self._seats.jobs):
+            return
+        chunk: list[Run] = []
+        room = self._backend.limits.prefill_tokens
+        spare = self._seats.pages_wanted(HORIZON)
+        while self._waiting and self._seats.vacant:
+            job = self._waiting[0]
+            done = len(job.tokens)
+            spare += pages_for(min(done + HORIZON, job.budget)) - pages_for(done)
+            runs = self._seat(job, spare if self._seats.jobs else 0)
+            if runs is None:
+                break
+            self._waiting.popleft()
+            for run in runs:
+                while len(run.token_ids):
+                    part, run = run.split(room)
+                    chunk.append(part)
+                    room -= len(part.token_ids)
+                    if not room:
+                        self._launch(self._seats.prefill_batch(chunk))
+                        chunk, room = [], self._backend.limits.prefill_tokens
+        if chunk:
+            self._launch(self._seats.prefill_batch(chunk))
+        if self._waiting:
+            self._admission_delay = ADMISSION_INTERVAL
+            if not self._seats.jobs:
+                raise self._too_large(self._waiting[0])
+
+    def _seat(self, job: Job, spare: int) -> list[Run] | None:
+        """Give a job a seat and pages, if there is room. Returns what is left to prefill."""
+        group, prefix, done = job.group, job.group.prefix, len(job.tokens)
+        if not group.seated:
+            group.pages = self._pool.hold_cached(prefix)
+        cached = min(len(group.pages) * PAGE_SIZE, len(prefix))
+        if not self._pool.reserve(pages_for(len(prefix)) - len(group.pages) + pages_for(done + 1), spare):
+            self._let_go_if_unused(group)
+            return None
+        self._pool.hold_rest(prefix, group.pages)
+        group.seated += 1
+        seat = self._seats.sit(job, self._pool.take(pages_for(done)))
+        self._stats.prefix_hit_tokens += cached
+        own = Run(seat, job.inputs()[:-1], len(prefix), len(group.pages) * PAGE_SIZE)
+        return [Run(seat, prefix[cached:], cached, cached), own]
+
+    def _make_room(self) -> bool:
+        """Give a page to each sample that has filled its last, preempting the latest arrivals if need be."""
+        while not self._pool.reserve(len(short := self._seats.short_of_a_page())):
+            if self._running:
+                self._drain()  # samples may have ended, and a preempted one must not have a step under way
+            else:
+                self._requeue([int(self._seats.decoding[-1])])
+                self._stats.preemptions += 1
+                self._admission_delay = ADMISSION_INTERVAL
+        if len(short):
+            self._seats.add_pages(short, self._pool.take(len(short)))
+        return len(self._seats.decoding) > 0
+
+    def _launch(self, batch: Batch) -> None:
+        self._running.append((batch, self._backend.run(batch)))
+        if len(self._running) > self._backend.limits.lag:
+            self._collect()
+
+    def _drain(self) -> None:
+        self._clock = max(self._clock, time.perf_counter())
+        while self._running:
+            self._collect()
+
+    def _collect(self) -> None:
+        batch, wait = self._running.popleft()
+        drawn = wait()
+        before, self._clock = self._clock, time.perf_counter()
+        if drawn is None:
+            self._stats.prefill_tokens += len(batch.token_ids)
+            self._stats.prefill_seconds += self._clock - before
+            return
+        self._stats.generated_tokens += int((drawn.token_ids >= 0).sum())
+        self._stats.decode_seconds += self._clock - before
+        ended = self._seats.record(batch, drawn, self.version)
+        ended += [(seat, "broken") for seat in batch.seats[drawn.token_ids == BROKEN].tolist()]
+        if ended:
+            self._stats.samples += len(ended)
+            for job, (_, reason) in zip(self._unseat([seat for seat, _ in ended]), ended, strict=True):
+                job.finish_reason = reason
+                job.group.outbox.append(job)
+
+    def _requeue(self, seats: list[int]) -> None:
+        self._waiting.extendleft(reversed(self._unseat(seats)))
+
+    def _unseat(self, seats: list[int]) -> list[Job]:
+        jobs = []
+        for job, own_pages in self._seats.leave(seats):
+            self._pool.give_back(own_pages)
+            job.group.seated -= 1
+            self._let_go_if_unused(job.group)
+            jobs.append(job)
+        return jobs
+
+    def _let_go_if_unused(self, group: Group) -> None:
+        if not group.seated:
+            self._pool.let_go(group.pages)
+            group.pages = []
+
+    def _too_large(self, job: Job) -> DeviceMemoryError:
+        tokens = len(job.group.prompt_ids) + len(job.tokens)
+        return DeviceMemoryError(
+            f"prompt {job.group.prompt_index} needs cache for {tokens} tokens, but there is memory for only "
+            f"{self._pool.capacity * PAGE_SIZE}: free some on the device, or raise max_memory"
+        )

@@ -1,0 +1,172 @@
+"""The running samples, as arrays by seat, and the batches that are made from them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout.scheduling.jobs import TOKEN, IdRules, Job
+from rollout.scheduling.streams import uniform_pairs
+from rollout_kernels.batch import PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn, Ints, Sampling, Spans, pages_for
+
+_NONE = np.empty(0, np.int32)
+_NO_SPANS = Spans(*[_NONE] * len(Spans._fields))
+
+
+class Run(NamedTuple):
+    """Adjacent tokens of one seat that are to be prefilled."""
+
+    seat: int
+    token_ids: Ints
+    position: int
+    slot: int
+
+    def split(self, count: int) -> tuple["Run", "Run"]:
+        rest = Run(self.seat, self.token_ids[count:], self.position + count, self.slot + count)
+        return self._replace(token_ids=self.token_ids[:count]), rest
+
+
+class Seats:
+    """A step costs a fixed number of NumPy calls; Python visits a sample only when it sits down or leaves."""
+
+    def __init__(self, count: int, max_pages: int) -> None:
+        self.jobs: dict[int, Job] = {}  # in order of arrival
+        self.vacant = list(range(count - 1, -1, -1))
+        self._decoding = _NONE  # in order of arrival, so that a group's samples are adjacent
+        self._arrivals: list[int] = []
+        self._page_table = np.zeros((count, max_pages), np.int32)
+        self._changed: list[Ints] = []
+        self._floats = np.zeros((3, count), np.float32)
+        self._ints = np.zeros((5, count), np.int32)
+        self._keys = np.zeros(count, np.uint64)
+        # `_planned` counts a sample's tokens, those of steps still running included; `_drawn` leaves those out.
+        self._prefix, self._budget, self._planned, self._drawn, self._next_id = np.zeros((5, count), np.int32)
+        self._rule_starts: dict[IdRules, int] = {}
+        self._id_lists = _NONE
+        self._tokens = np.empty(0, TOKEN)  # by the cache slot of the token before, so it is paged like the cache
+
+    @property
+    def decoding(self) -> Ints:
+        """The seats in the next decode step."""
+        if self._arrivals:
+            self._decoding = np.concatenate([self._decoding, np.array(self._arrivals, np.int32)])
+            self._arrivals = []
+        return self._decoding
+
+    def sit(self, job: Job, own_pages: list[int]) -> int:
+        if not self.jobs:
+            self._rule_starts, self._id_lists = {}, _NONE
+        seat = self.vacant.pop()
+        self.jobs[seat] = job
+        self._arrivals.append(seat)
+        group, params = job.group, job.group.params
+        pages = group.pages + own_pages
+        self._page_table[seat, : len(pages)] = pages
+        self._changed.append(np.arange(len(pages), dtype=np.int32) + seat * self._page_table.shape[1])
+        self._floats[:, seat] = params.temperature, params.top_p, params.min_p
+        bounds = self._rule_bounds(group.rules)
+        self._ints[:, seat] = min(params.top_k, 2**31 - 1), min(params.min_tokens, job.budget), *bounds
+        self._keys[seat], self._prefix[seat], self._budget[seat] = job.key, len(group.prefix), job.budget
+        self._planned[seat] = self._drawn[seat] = len(job.tokens)
+        self._next_id[seat] = job.inputs()[-1]
+        return seat
+
+    def leave(self, seats: list[int]) -> list[tuple[Job, list[int]]]:
+        """Each seat's job, with its tokens brought up to date, and its own pages."""
+        left = []
+        for seat in seats:
+            job = self.jobs[seat]
+            own = self._page_table[seat, len(job.group.pages) :][: pages_for(int(self._planned[seat]))]
+            new = np.arange(len(job.tokens), self._drawn[seat])
+            job.tokens = np.concatenate([job.tokens, self._tokens[own[new // PAGE_SIZE] * PAGE_SIZE + new % PAGE_SIZE]])
+            left.append((job, own.tolist()))
+            self.vacant.append(seat)
+            del self.jobs[seat]
+        gone = np.zeros(len(self._keys), bool)
+        gone[seats] = True
+        self._decoding = self.decoding[~gone[self.decoding]]
+        return left
+
+    def short_of_a_page(self) -> Ints:
+        return self.decoding[self._planned[self.decoding] % PAGE_SIZE == 0]
+
+    def add_pages(self, seats: Ints, pages: list[int]) -> None:
+        columns = pages_for(self._prefix[seats]) + self._planned[seats] // PAGE_SIZE
+        self._page_table[seats, columns] = pages
+        self._changed.append(seats * self._page_table.shape[1] + columns)
+
+    def pages_wanted(self, horizon: int) -> int:
+        """How many more pages the running samples can need in that many steps."""
+        planned = self._planned[self.decoding]
+        return int((pages_for(np.minimum(planned + horizon, self._budget[self.decoding])) - pages_for(planned)).sum())
+
+    def prefill_batch(self, runs: list[Run]) -> Batch:
+        seat, position, slot, count = np.array([(r.seat, r.position, r.slot, len(r.token_ids)) for r in runs], "i4").T
+        first = np.cumsum(count, dtype=np.int32) - count
+        within = np.arange(count.sum(), dtype=np.int32) - np.repeat(first, count)
+        spans = Spans(first, count, seat, np.zeros_like(seat), slot + count, self._prefix[seat])
+        token_ids = np.concatenate([run.token_ids for run in runs])
+        positions, slots = np.repeat(position, count) + within, np.repeat(slot, count) + within
+        return self._batch(token_ids, positions, np.repeat(seat, count), slots, spans, _NO_SPANS, None)
+
+    def decode_batch(self) -> Batch:
+        seats = self.decoding
+        prefix, planned, token_ids = self._prefix[seats], self._planned[seats], self._next_id[seats]
+        prefix_pages = pages_for(prefix)
+        slots = prefix_pages * PAGE_SIZE + planned
+
+        # Neighbours whose prefixes end in the same page have the same prefix, whichever calls they came from.
+        last_page = np.where(prefix > 0, self._page_table[seats, prefix_pages - 1], -1 - seats)
+        edges = np.flatnonzero(np.concatenate([[True], last_page[1:] != last_page[:-1], [True]])).astype(np.int32)
+        sizes = edges[1:] - edges[:-1]
+        first = edges[:-1][sizes > 1]
+        shared = Spans(first, sizes[sizes > 1], seats[first], np.zeros_like(first), prefix[first], prefix[first])
+        start = prefix_pages * PAGE_SIZE * np.repeat(sizes > 1, sizes)
+        spans = Spans(np.arange(len(seats), dtype=np.int32), np.ones_like(seats), seats, start, slots + 1, prefix)
+
+        temperature, top_p, min_p = self._floats[:, seats]
+        top_k, min_tokens, ban_start, stop_start, stop_end = self._ints[:, seats]
+        ban_end = np.where(planned < min_tokens, stop_end, stop_start)
+        draws = uniform_pairs(self._keys[seats], planned)
+        sampling = Sampling(temperature, top_p, min_p, *draws, top_k, ban_start, ban_end, stop_start, stop_end)
+
+        self._planned[seats] = planned + 1
+        self._next_id[seats] = PREVIOUS_TOKEN
+        self._decoding = seats[planned + 1 < self._budget[seats]]
+        return self._batch(token_ids, prefix + planned, seats, slots, spans, shared, sampling)
+
+    def record(self, batch: Batch, drawn: Drawn, version: int) -> list[tuple[int, str]]:
+        """Keep a decode step's tokens. Returns the seats that they finish, and why."""
+        rows = np.flatnonzero(drawn.token_ids >= 0)
+        seats, slots, ids = batch.seats[rows], batch.cache_slots[rows], drawn.token_ids[rows]
+        if slots.max(initial=0) >= len(self._tokens):
+            self._tokens = np.concatenate([self._tokens, np.empty(slots.max(initial=0) + 1, TOKEN)])
+        for name, values in zip(("id", "logprob", "sampling_logprob"), drawn, strict=True):
+            self._tokens[name][slots] = values[rows]
+        self._tokens["version"][slots] = version
+        self._drawn[seats] += 1
+
+        may_end = (self._drawn[seats] == self._budget[seats]) | np.isin(ids, self._id_lists)
+        ended = []
+        for seat, token in zip(seats[may_end].tolist(), ids[may_end].tolist(), strict=True):
+            if token in self.jobs[seat].group.rules.stopping:
+                ended.append((seat, "stop"))
+            elif self._drawn[seat] == self._budget[seat]:
+                ended.append((seat, "length"))
+        return ended
+
+    def _rule_bounds(self, rules: IdRules) -> tuple[int, int, int]:
+        if rules not in self._rule_starts:
+            self._rule_starts[rules] = len(self._id_lists)
+            self._id_lists = np.concatenate([self._id_lists, np.array(rules.suppressed + rules.stopping, np.int32)])
+        start = self._rule_starts[rules]
+        return start, start + len(rules.suppressed), start + len(rules.suppressed) + len(rules.stopping)
+
+    def _batch(
+        self, ids: Ints, positions: Ints, seats: Ints, slots: Ints, own: Spans, shared: Spans, sampling: Sampling | None
+    ) -> Batch:
+        cache_slots = self._page_table[seats, slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE
+        changed = np.unique(np.concatenate(self._changed)) if self._changed else _NONE
+        self._changed = []
+        return Batch(
+            ids, positions, seats, cache_slots, own, shared, self._page_table, changed, self._id_lists, sampling
+        )
