@@ -1,0 +1,65 @@
+"""A Paddle trainer. Needs Paddle 3.0: before it, DLPack reports contiguous strides for every tensor."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.utils.dlpack import to_dlpack
+
+from rollout_kernels.device import Device
+from rollout_kernels.frameworks.views import TensorView, view_dlpack
+
+LAYOUT = "paddle"
+
+if paddle.__version__.startswith(("1.", "2.")):  # builds from source call themselves 0.0.0
+    raise ImportError(f"rollout needs Paddle 3.0 or later, not {paddle.__version__}")
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, paddle.Tensor)
+
+
+def is_model(value: Any) -> bool:
+    return isinstance(value, paddle.nn.Layer)
+
+
+def named_tensors(model: paddle.nn.Layer) -> Mapping[str, Any]:
+    return model.state_dict()
+
+
+def view(tensor: Any) -> TensorView:
+    if tensor.is_dist() or getattr(tensor, "is_distributed", False):
+        raise TypeError("the tensor is sharded over ranks: gather it first")
+    if not tensor.is_dense():
+        raise TypeError("the tensor is sparse, not dense")
+    if not tensor._is_initialized() and 0 not in tensor.shape:
+        raise TypeError("the tensor has no storage: it is not initialised yet, or was freed by sharding or offloading")
+    # Unlike `Tensor.__dlpack__`, this touches no stream: the reader orders itself after `current_stream`.
+    return view_dlpack(to_dlpack(tensor.detach()))
+
+
+def to_numpy(tensor: paddle.Tensor) -> np.ndarray:
+    return tensor.numpy()
+
+
+def current_gpu() -> Device | None:
+    kind, _, ordinal = paddle.device.get_device().partition(":")
+    return Device(kind, int(ordinal)) if kind == "gpu" else None
+
+
+def current_stream(ordinal: int) -> int:
+    stream: Any = paddle.device.current_stream(paddle.CUDAPlace(ordinal))
+    return stream.stream_base.cuda_stream
+
+
+def empty_cache(ordinal: int) -> None:
+    if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.memory_reserved(ordinal)):
+        return
+    # Paddle empties the GPUs that this flag lists, by default all, and creates a context on each to do so.
+    selected = paddle.get_flags("FLAGS_selected_gpus")
+    paddle.set_flags({"FLAGS_selected_gpus": str(ordinal)})
+    try:
+        paddle.device.cuda.empty_cache()
+    finally:
+        paddle.set_flags(selected)
