@@ -1,0 +1,1 @@
+"""The backend made of Paddle ops."""

@@ -1,0 +1,128 @@
+"""Attention over paged spans, as a few padded batches of matrix products."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from rollout_kernels.backend import ModelSpec
+from rollout_kernels.batch import PAGE_SIZE, Batch, Ints, Spans, pages_for
+from rollout_kernels.paddle.place import Place
+
+RUN_TOKENS = 64  # longer spans are cut, which bounds their scores and skips most of what a causal mask hides
+SHORT_CONTEXT = 32  # up to here, padding costs less than another size class
+MASKED = np.float32(-1e30)
+
+
+class Runs(NamedTuple):
+    """Pieces of spans. A run's keys are numbered from 0 to `keys`, stepping over the gap."""
+
+    first_token: np.ndarray
+    tokens: np.ndarray
+    keys: np.ndarray
+    seat: np.ndarray
+    start: np.ndarray
+    keys_before_gap: np.ndarray
+    gap_width: np.ndarray
+
+
+class Tile(NamedTuple):
+    """Runs of about one size, padded to the largest. Padding repeats a run's last token and last key, so no
+    unwritten slot is read."""
+
+    query_rows: Tensor  # [kv_heads * runs * tokens], into queries as [all tokens * kv_heads, group * head_dim]
+    cache_slots: Tensor  # [runs * keys]
+    mask: Tensor  # [runs, tokens * group, keys]
+
+
+class Attention:
+    """Planned on the host once a step, then applied to every layer."""
+
+    def __init__(self, spec: ModelSpec, place: Place, batch: Batch) -> None:
+        self._spec, self._place = spec, place
+        self._tiles: list[Tile] = []
+        self._result_rows = 0
+        own = np.empty((len(batch.token_ids), spec.kv_heads), np.int64)
+        self._plan(batch.spans, batch.page_table, own, causal=True)
+        shared = own.copy()  # a token without a shared span merges its own result with itself
+        self._plan(batch.shared, batch.page_table, shared, causal=False)
+        self._own = place.upload(own.ravel())
+        self._shared = place.upload(shared.ravel()) if (shared != own).any() else None
+
+    def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
+        """`queries` are [tokens, heads, head_dim], and a row of `cache` is a slot's keys and then its values."""
+        spec = self._spec
+        group = spec.heads // spec.kv_heads
+        queries = queries.reshape([-1, group * spec.head_dim]) * spec.head_dim**-0.5
+        parts = [self._attend(tile, queries, cache) for tile in self._tiles]
+        outputs = paddle.concat([output.reshape([-1, group, spec.head_dim]) for output, _ in parts])
+        result = outputs.gather(self._own)
+        if self._shared is not None:
+            log_sums = paddle.concat([log_sum.reshape([-1, group, 1]) for _, log_sum in parts if log_sum is not None])
+            share = paddle.nn.functional.sigmoid(log_sums.gather(self._shared) - log_sums.gather(self._own))
+            result += (outputs.gather(self._shared) - result) * share
+        return result.reshape([-1, spec.heads * spec.head_dim])
+
+    def _attend(self, tile: Tile, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The tile's outputs and, if there is anything to merge, the log-sum-exp of their scores."""
+        kv_heads, head_dim = self._spec.kv_heads, self._spec.head_dim
+        runs, rows, keys = tile.mask.shape
+        queries = queries.gather(tile.query_rows).reshape([kv_heads, runs, rows, head_dim])
+        heads = cache.gather(tile.cache_slots).astype("float32").reshape([runs, keys, 2 * kv_heads, head_dim])
+        heads = heads.transpose([2, 0, 1, 3])
+        scores = self._place.matmul(queries, heads[:kv_heads], transpose=True) + tile.mask
+        weights = paddle.nn.functional.softmax(scores)
+        output = self._place.matmul(weights, heads[kv_heads:])
+        # Any score less its weight's logarithm is the log-sum-exp, and Paddle's own op for it is ten times slower.
+        return output, None if self._shared is None else scores.max(-1) - weights.max(-1).log()
+
+    def _plan(self, spans: Spans, page_table: Ints, result_rows: np.ndarray, causal: bool) -> None:
+        """Add tiles for the spans, and note in `result_rows` where each of their tokens and heads comes out."""
+        kv_heads, upload = self._spec.kv_heads, self._place.upload
+        for runs in self._split_into_tiles(_cut(spans, causal)):
+            token = np.minimum(np.arange(runs.tokens.max()), runs.tokens - 1)
+            key = np.arange(runs.keys.max())
+            slot = np.minimum(key, runs.keys - 1)
+            slot = runs.start + slot + (slot >= runs.keys_before_gap) * runs.gap_width
+            cache_slots = page_table[runs.seat, slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
+            visible = runs.keys - (runs.tokens - 1 - token) * causal
+            mask = (key >= visible.repeat(self._spec.heads // kv_heads, axis=1)[..., None]) * MASKED
+            query_rows = (runs.first_token + token) * kv_heads + np.arange(kv_heads)[:, None, None]
+            result_rows.flat[query_rows.ravel()] = self._result_rows + np.arange(query_rows.size)
+            self._result_rows += query_rows.size
+            self._tiles.append(Tile(upload(query_rows.ravel()), upload(cache_slots.ravel()), upload(mask)))
+
+    def _split_into_tiles(self, runs: Runs) -> Iterator[Runs]:
+        """Group runs whose sizes are within a factor of two, as many as fit a tile. Fields come out as columns."""
+        spec = self._spec
+        token_class, key_class = np.ceil(np.log2([runs.tokens, np.maximum(runs.keys, SHORT_CONTEXT)]))
+        size_class = token_class * 64 + key_class
+        for size in np.unique(size_class):
+            members = np.flatnonzero(size_class == size)
+            members = members[np.argsort(runs.keys[members], kind="stable")]
+            floats_per_key = 2 * spec.kv_heads * spec.head_dim + spec.heads * runs.tokens[members].max()
+            count = max(1, self._place.tile_bytes // (4 * floats_per_key * runs.keys[members[-1]]))
+            for first in range(0, len(members), count):
+                yield Runs(*(field[members[first : first + count], None] for field in runs))
+
+
+def _cut(spans: Spans, causal: bool) -> Runs:
+    gap_start = np.clip(spans.gap, spans.start, spans.end)
+    gap_width = np.clip(pages_for(spans.gap) * PAGE_SIZE, spans.start, spans.end) - gap_start
+    keys = spans.end - spans.start - gap_width
+    pieces = -(-spans.token_count // RUN_TOKENS) * (keys > 0)
+    span = np.repeat(np.arange(len(pieces)), pieces)
+    before = (np.arange(len(span)) - (np.cumsum(pieces) - pieces)[span]) * RUN_TOKENS
+    tokens = np.minimum(spans.token_count[span] - before, RUN_TOKENS)
+    after = spans.token_count[span] - before - tokens
+    return Runs(
+        first_token=spans.first_token[span] + before,
+        tokens=tokens,
+        keys=keys[span] - after * causal,
+        seat=spans.seat[span],
+        start=spans.start[span],
+        keys_before_gap=(gap_start - spans.start)[span],
+        gap_width=gap_width[span],
+    )

@@ -1,0 +1,129 @@
+"""The Paddle backend: its memory, and what it remembers between steps."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from rollout_kernels.backend import Copy, Limits, Memory, ModelSpec, Weight
+from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn
+from rollout_kernels.device import CPU, Device
+from rollout_kernels.frameworks.views import FLOAT_DTYPES
+from rollout_kernels.paddle.ops import Step
+from rollout_kernels.paddle.place import open_place
+from rollout_kernels.paddle.sampling import listed_ids
+from rollout_kernels.paddle.weights import copy_on_device, copy_on_host
+
+SEATS = 512
+PREFILL_TOKENS = 1024
+
+
+class PaddleBackend:
+    """Implements `Backend`. It keeps no workspace: activations last for one step, outside `max_memory`."""
+
+    def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None) -> None:
+        self._spec, self._device, self._max_memory = spec, device, max_memory
+        self._place = open_place(device, spec.dtype)
+        self._item_bytes = FLOAT_DTYPES[spec.dtype].itemsize
+        self._slot_width = 2 * spec.kv_heads * spec.head_dim
+        page_bytes = spec.layers * PAGE_SIZE * self._slot_width * self._item_bytes
+        self.limits = Limits(SEATS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
+        self._weights: dict[Weight, Tensor] = {}
+        self._cache: list[Tensor] = []  # a layer's is [slots, keys and values]
+        self._pages = 0
+        self._next_tokens = np.full(SEATS, FINISHED, np.int32)  # what PREVIOUS_TOKEN stands for, by seat
+
+    def acquire_weights(self) -> None:
+        if self._weights:
+            return
+        size = sum(math.prod(weight.shape) for weight in self._spec.weights) * self._item_bytes
+        if size > self._allowance():
+            raise MemoryError(f"the weights need {size:,} bytes, but max_memory is {self._max_memory:,}")
+        if not self._place.has_room(size):
+            raise MemoryError(f"the weights need {size:,} bytes, more than {self._device} has free")
+        self._weights = {weight: self._place.empty(weight.shape, self._spec.dtype) for weight in self._spec.weights}
+
+    def write_weights(self, tensors: Sequence[Any], copies: Sequence[Copy]) -> list[Copy]:
+        def holds(copy: Copy) -> bool:
+            tensor, weight = tensors[copy.source], self._weights[copy.target]
+            if self._device == CPU:
+                return copy_on_host(tensor, copy, weight)
+            return copy_on_device(tensor, copy, weight, self._place)
+
+        with _without_autocast():
+            return [copy for copy in sorted(copies, key=lambda copy: copy.verify) if not holds(copy)]
+
+    def acquire_workspace(self) -> None:
+        pass
+
+    def grow_cache(self, pages: int) -> int:
+        held, page_bytes = self._pages, self.limits.page_bytes
+        if pages <= held:
+            return held
+        # Growing copies the cache, so it takes half as much again at least. One layer at a time is held twice.
+        extra = int(min(max(pages - held, held // 2), self._allowance() / page_bytes))
+        while extra and not self._place.has_room(extra * page_bytes + held * page_bytes // self._spec.layers):
+            extra //= 2
+        if extra:
+            with _without_autocast():
+                self._resize_cache(held + extra)
+        return self._pages
+
+    def run(self, batch: Batch) -> Callable[[], Drawn | None]:
+        token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.seats], batch.token_ids)
+        with _without_autocast():
+            step = Step(self._spec, self._place, self._weights, self._cache, batch, token_ids)
+            self._spec.forward(step)
+        if batch.sampling is None:
+            return lambda: None
+        drawn = step.drawn
+        drawn.token_ids[token_ids < 0] = FINISHED
+        rows, stop_ids = listed_ids(batch.id_lists, batch.sampling.stop_start, batch.sampling.stop_end)
+        self._next_tokens[batch.seats] = drawn.token_ids
+        self._next_tokens[batch.seats[rows[drawn.token_ids[rows] == stop_ids]]] = FINISHED
+        return lambda: drawn
+
+    def release(self, keep_weights: bool) -> None:
+        # Emptied in place, because a traceback may still hold the last step.
+        self._cache.clear()
+        self._pages = 0
+        if not keep_weights:
+            self._weights.clear()
+        self._place.give_back()
+
+    def memory(self) -> Memory:
+        weights, kv = (
+            sum(math.prod(tensor.shape) for tensor in tensors) * self._item_bytes
+            for tensors in (self._weights.values(), self._cache)
+        )
+        return Memory(weights=weights, kv=kv)
+
+    def close(self) -> None:
+        self.release(keep_weights=False)
+
+    def _allowance(self) -> float:
+        return math.inf if self._max_memory is None else self._max_memory - self.memory().total
+
+    def _resize_cache(self, pages: int) -> None:
+        used = self._pages * PAGE_SIZE
+        for layer in range(self._spec.layers):
+            larger = self._place.empty((pages * PAGE_SIZE, self._slot_width), self._spec.dtype)
+            if used:
+                larger[:used] = self._cache[layer][:used]
+            self._cache[layer : layer + 1] = [larger]
+        self._pages = pages
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    """Not `auto_cast(enable=False)`, which overwrites the trainer's AMP dtype and registers a backward hook."""
+    state = paddle.base.core._get_amp_attrs()
+    level, state._amp_level = state._amp_level, paddle.base.core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        state._amp_level = level

@@ -1,0 +1,109 @@
+"""One step's operations. Activations are float32; only the weights, the cache and the products with weights are in
+the model's dtype."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from rollout_kernels.backend import Linear, ModelSpec, Weight
+from rollout_kernels.batch import Batch, Drawn, Ints
+from rollout_kernels.paddle.attention import Attention
+from rollout_kernels.paddle.place import Place
+from rollout_kernels.paddle.sampling import Sampler
+
+
+class Step:
+    """Implements `Ops`. A negative entry in `token_ids` marks a finished seat."""
+
+    drawn: Drawn  # set by `sample`
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        place: Place,
+        weights: Mapping[Weight, Tensor],
+        cache: Sequence[Tensor],
+        batch: Batch,
+        token_ids: Ints,
+    ) -> None:
+        self._spec, self._place, self._weights, self._cache, self._batch = spec, place, weights, cache, batch
+        live = np.flatnonzero(token_ids >= 0)
+        self._token_ids = place.upload(np.maximum(token_ids, 0))
+        self._live_rows = place.upload(live) if len(live) < len(token_ids) else None
+        self._live_slots = place.upload(batch.cache_slots[live])
+        self._attention = Attention(spec, place, batch)
+        self._cos, self._sin = self._rotation(batch.positions)
+
+    @property
+    def decoding(self) -> bool:
+        return self._batch.sampling is not None
+
+    def embed(self, table: Weight) -> Tensor:
+        return self._weights[table].gather(self._token_ids).astype("float32")
+
+    def project_qkv(
+        self, hidden: Tensor, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
+    ) -> Tensor:
+        spec = self._spec
+        heads = self._project(self._norm(hidden, norm), qkv).reshape([hidden.shape[0], -1, spec.head_dim])
+        turning, values = heads.split([spec.heads + spec.kv_heads, spec.kv_heads], axis=1)
+        if head_norms:
+            parts = zip(turning.split([spec.heads, spec.kv_heads], axis=1), head_norms, strict=True)
+            turning = paddle.concat([self._norm(part, weight) for part, weight in parts], axis=1)
+        queries, keys = self._rotate(turning).split([spec.heads, spec.kv_heads], axis=1)
+        entries = paddle.concat([keys, values], axis=1).flatten(1).astype(spec.dtype)
+        self._cache[layer].scatter_(
+            self._live_slots, entries if self._live_rows is None else entries.gather(self._live_rows)
+        )
+        return queries
+
+    def attend(self, queries: Tensor, layer: int) -> Tensor:
+        return self._attention(queries, self._cache[layer])
+
+    def project_gated(self, hidden: Tensor, norm: Weight, gate_up: Linear) -> Tensor:
+        gate, up = self._project(self._norm(hidden, norm), gate_up).split(2, axis=1)
+        return paddle.nn.functional.silu(gate) * up
+
+    def add_projection(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> Tensor:
+        return hidden + self._project(inputs, linear)
+
+    def sample(self, hidden: Tensor, norm: Weight, head: Weight) -> None:
+        spec, sampling = self._spec, self._batch.sampling
+        assert sampling is not None
+        hidden, table = self._norm(hidden, norm), self._weights[head]
+        if spec.dtype == "float32":
+            logits = self._place.matmul(hidden, table, transpose=True)
+        else:
+            # Paddle would round the logits to the head's dtype, so the head is widened, a tile at a time.
+            rows = max(1, self._place.tile_bytes // (4 * spec.hidden_size))
+            tiles = (table[first : first + rows].astype("float32") for first in range(0, spec.vocab_size, rows))
+            logits = paddle.concat([self._place.matmul(hidden, tile, transpose=True) for tile in tiles], axis=1)
+        self.drawn = Sampler(self._place, spec.vocab_limit).draw(logits, sampling, self._batch.id_lists)
+
+    def _norm(self, inputs: Tensor, weight: Weight) -> Tensor:
+        scale = ((inputs * inputs).mean(-1, keepdim=True) + self._spec.norm_eps).rsqrt()
+        return inputs * scale * self._weights[weight].astype("float32")
+
+    def _project(self, inputs: Tensor, linear: Linear) -> Tensor:
+        product = self._place.matmul(inputs.astype(self._spec.dtype), self._weights[linear.weight], transpose=True)
+        product = product.astype("float32")
+        return product + self._weights[linear.bias].astype("float32") if linear.bias else product
+
+    def _rotation(self, positions: Ints) -> tuple[Tensor, Tensor]:
+        """Factors for each channel and for its partner, repeated for every head: Paddle broadcasts slowly."""
+        spec, rotary = self._spec, self._spec.rotary
+        angles = positions.astype(np.float32)[:, None, None] * rotary.frequencies
+        cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
+
+        def spread(first: np.ndarray, second: np.ndarray) -> Tensor:
+            channels = np.stack([first, second], axis=-1 if rotary.interleaved else -2).reshape(-1, 1, spec.head_dim)
+            return self._place.upload(channels.astype(np.float32)).tile([1, spec.heads + spec.kv_heads, 1])
+
+        return spread(cos, cos), spread(-sin, sin)
+
+    def _rotate(self, heads: Tensor) -> Tensor:
+        distance = 1 if self._spec.rotary.interleaved else self._spec.head_dim // 2
+        partners = heads.reshape([-1, 2 * distance]).roll(distance, axis=1).reshape(heads.shape)
+        return heads * self._cos + partners * self._sin

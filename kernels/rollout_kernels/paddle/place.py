@@ -1,0 +1,112 @@
+"""All that differs between the host and an accelerator: memory, and who multiplies matrices.
+
+Paddle creates tensors on the process's current device, which is the trainer's to choose. So the backend creates
+them only here, and elsewhere uses only ops that run where their inputs are.
+"""
+
+import math
+import mmap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from rollout_kernels.device import CPU, Device
+from rollout_kernels.frameworks import imported_frameworks
+from rollout_kernels.frameworks import paddle as paddle_framework
+
+HEADROOM_BYTES = 1 << 30  # left free for a step's activations
+
+
+class Place:
+    """An accelerator."""
+
+    tile_bytes = 256 << 20  # attention and sampling work on about this much at a time
+
+    def __init__(self, place: Any, ordinal: int = 0) -> None:
+        self._place, self._ordinal = place, ordinal
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return paddle.to_tensor(array, place=self._place)
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), self._place)  # `paddle.empty` takes no place
+
+    def move(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._place)
+
+    def has_room(self, size: int) -> bool:
+        # Paddle empties its own cache before it gives up, but a PyTorch trainer's is out of its reach.
+        for framework in imported_frameworks():
+            if framework is not paddle_framework:
+                framework.empty_cache(self._ordinal)
+        try:
+            self.empty(((size + HEADROOM_BYTES) // 4096, 1024), "float32")
+        except MemoryError:
+            return False
+        return True
+
+    def give_back(self) -> None:
+        """Pass freed memory on from Paddle's allocator to whoever needs it."""
+        paddle_framework.empty_cache(self._ordinal)
+
+    def matmul(self, left: Tensor, right: Tensor, transpose: bool = False) -> Tensor:
+        return paddle.matmul(left, right, transpose_y=transpose)
+
+
+class Host(Place):
+    tile_bytes = 2 << 20  # stays in the cache, and is reused by malloc without page faults
+
+    def __init__(self) -> None:
+        super().__init__(paddle.CPUPlace())
+
+    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+        # A mapping goes back to the system when it is dropped, where malloc would keep it.
+        memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+        return self._share(np.ndarray(shape, dtype, memory))
+
+    def has_room(self, size: int) -> bool:
+        return size + HEADROOM_BYTES <= free_host_bytes()
+
+    def give_back(self) -> None:
+        pass
+
+    def matmul(self, left: Tensor, right: Tensor, transpose: bool = False) -> Tensor:
+        # Paddle's BLAS is several times slower than NumPy's unless process-wide settings are changed.
+        first, second = np.from_dlpack(left), np.from_dlpack(right)  # type: ignore[arg-type]
+        with np.errstate(all="ignore"):
+            return self._share(np.matmul(first, second.swapaxes(-1, -2) if transpose else second, order="C"))
+
+    def _share(self, array: np.ndarray) -> Tensor:
+        return Tensor(value=array, place=self._place, zero_copy=True)  # type: ignore[call-overload]
+
+
+def open_place(device: Device, dtype: str) -> Place:
+    if device == CPU:
+        if dtype != "float32":
+            raise ValueError(f"Paddle has no {dtype} arithmetic on the CPU: use dtype='float32'")
+        return Host()
+    # Paddle launches kernels on its current device, whichever one their inputs are on.
+    if (current := paddle.device.get_device()) != str(device):
+        raise ValueError(
+            f"the paddle backend runs on the CPU or on Paddle's current device, which is {current}, not {device}"
+        )
+    return Place(paddle.CUDAPlace(device.ordinal), device.ordinal)
+
+
+def free_host_bytes(root: Path = Path("/")) -> float:
+    """What Linux could give without swapping, within a container's limit. Other systems do not say."""
+    free = math.inf
+    if (meminfo := root / "proc/meminfo").exists():
+        free = _field(meminfo, "MemAvailable:") * 1024
+    group = root / "sys/fs/cgroup"
+    if (group / "memory.max").exists() and (limit := (group / "memory.max").read_text().strip()) != "max":
+        free = min(free, int(limit) - _field(group / "memory.stat", "anon"))
+    return free
+
+
+def _field(path: Path, name: str) -> int:
+    words = path.read_text().split()
+    return int(words[words.index(name) + 1])

@@ -1,0 +1,52 @@
+"""Copying a trainer's tensors into the weights. Each function says whether the copy held: see `Copy`."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from rollout_kernels import frameworks
+from rollout_kernels.backend import Copy
+from rollout_kernels.device import CPU
+from rollout_kernels.paddle.place import Place
+
+STRIP_ROWS = 128  # few enough that a strip is transposed, and then checked, within the processor's cache
+
+
+def copy_on_host(tensor: Any, copy: Copy, weight: Tensor) -> bool:
+    source_view, target_view = frameworks.view(tensor), frameworks.view(weight)
+    if source_view.device != CPU:
+        source_view = frameworks.view(tensor.detach().cpu())
+    source = source_view.numpy()
+    source = (source.T if copy.transposed else source)[copy.source_row : copy.source_row + copy.rows]
+    target = target_view.numpy()[copy.target_row : copy.target_row + copy.rows]
+    rows = STRIP_ROWS if target.ndim > 1 else copy.rows
+    with np.errstate(all="ignore"):
+        for first in range(0, copy.rows, rows):
+            values, strip = source[first : first + rows], target[first : first + rows]
+            if not copy.verify:
+                strip[...] = values
+            if not (strip == values.astype(strip.dtype, copy=False) if copy.verify else np.isfinite(strip)).all():
+                return False
+    return True
+
+
+def copy_on_device(tensor: Any, copy: Copy, weight: Tensor, place: Place) -> bool:
+    source = _on_device(tensor, place)
+    source = (source.T if copy.transposed else source)[copy.source_row : copy.source_row + copy.rows]
+    values = source.astype(weight.dtype)
+    rows = slice(copy.target_row, copy.target_row + copy.rows)
+    if copy.verify:
+        return bool((weight[rows].astype("float32") == values.astype("float32")).all())
+    weight[rows] = values
+    return bool(values.astype("float32").isfinite().all())
+
+
+def _on_device(tensor: Any, place: Place) -> Tensor:
+    view = frameworks.view(tensor)
+    if view.device == CPU:
+        array = np.ascontiguousarray(view.numpy())
+        return place.upload(array.view(np.uint16) if view.dtype == "bfloat16" else array)  # Paddle's name for it
+    # Given a tensor rather than a capsule, `from_dlpack` waits for the stream that produced it.
+    return place.move(tensor.detach() if isinstance(tensor, Tensor) else paddle.from_dlpack(tensor.detach()))
