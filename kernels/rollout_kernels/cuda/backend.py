@@ -1,0 +1,162 @@
+"""The `Backend` for NVIDIA GPUs."""
+
+import bisect
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from rollout_kernels.backend import Copy, Limits, Memory, ModelSpec
+from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Ints
+from rollout_kernels.cuda import driver
+from rollout_kernels.cuda.buffers import PAGE_UPDATES, SEATS, Cache, Weights, Workspace
+from rollout_kernels.cuda.inputs import StepInputs
+from rollout_kernels.cuda.kernels.rows import scatter
+from rollout_kernels.cuda.memory import DeviceMemory
+from rollout_kernels.cuda.ops import CudaOps
+from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip, Launch, Program
+from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, Tuning
+from rollout_kernels.cuda.weights import WeightWriter
+from rollout_kernels.device import Device
+
+LAG = 2
+
+
+class CudaBackend:
+    """Touches the GPU only when it is first given weights."""
+
+    def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None) -> None:
+        chip = driver.describe(device.ordinal)
+        if chip.capability < 80:
+            raise ValueError(f"the cuda backend needs compute capability 8.0, but {device} has {chip.capability / 10}")
+        page_bytes = 2 * spec.layers * spec.kv_heads * PAGE_SIZE * spec.head_dim * ITEM_BYTES[spec.dtype]
+        self.limits = Limits(SEATS, PREFILL_TOKENS, LAG, page_bytes)
+        self._arguments = spec, device, chip, max_memory
+        self._opened: Gpu | None = None
+
+    @property
+    def _gpu(self) -> "Gpu":
+        self._opened = self._opened or Gpu(*self._arguments)
+        return self._opened
+
+    def acquire_weights(self) -> None:
+        gpu = self._gpu
+        with gpu.runtime.active():
+            gpu.memory.require(gpu.weights.arena, gpu.weights.size, "the weights")
+
+    def write_weights(self, tensors: Sequence[Any], copies: Sequence[Copy]) -> list[Copy]:
+        with self._gpu.runtime.active():
+            return self._gpu.writer.write(tensors, copies)
+
+    def acquire_workspace(self) -> None:
+        gpu = self._gpu
+        if not gpu.work.arena.size:
+            with gpu.runtime.active():
+                gpu.wake()
+
+    def grow_cache(self, pages: int) -> int:
+        gpu = self._gpu
+        with gpu.runtime.active():
+            gpu.memory.grow(gpu.cache.arena, gpu.cache.bytes_for(pages))
+        return gpu.cache.pages
+
+    def run(self, batch: Batch) -> Callable[[], Drawn | None]:
+        with self._gpu.runtime.active():
+            return self._gpu.run(batch)
+
+    def release(self, keep_weights: bool) -> None:
+        if gpu := self._opened:
+            with gpu.runtime.active():
+                gpu.memory.release_all(keep=gpu.weights.arena if keep_weights else None)
+
+    def memory(self) -> Memory:
+        if not (gpu := self._opened):
+            return Memory()
+        weights, kv = gpu.weights.arena.size, gpu.cache.arena.size
+        return Memory(weights=weights, kv=kv, workspace=gpu.memory.held - weights - kv)
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened.close()
+            self._opened = None
+
+
+class Gpu:
+    """One model's addresses and graphs on one GPU, and the steps that run on them."""
+
+    def __init__(self, spec: ModelSpec, device: Device, chip: Chip, max_memory: int | None) -> None:
+        self.runtime = driver.DriverRuntime(device.ordinal, chip)
+        self.memory = DeviceMemory(self.runtime, device.ordinal, max_memory)
+        self.close = weakref.finalize(self, self.memory.close)
+        self.close.atexit = False  # the driver cleans up after the process, and may be gone by then
+        self.tuning = Tuning(spec, chip)
+        with self.runtime.active():
+            self.weights = Weights(self.memory, self.tuning)
+            self.cache = Cache(self.memory, self.tuning)
+            self.work = Workspace(self.memory, self.tuning)
+            self.writer = WeightWriter(self.runtime, self.memory, device, self.weights.pointers)
+            self._results, self._results_pointer = self.runtime.host_words((LAG + 1) * SEATS * 3)
+        self._decode_steps = 0
+        self._id_lists: Ints | None = None
+
+    def wake(self) -> None:
+        self.memory.require(self.work.arena, self.work.size, "the activations")
+        self.runtime.upload(self.work.frequencies.address, self.tuning.spec.rotary.frequencies)
+        self._id_lists = None
+
+    def run(self, batch: Batch) -> Callable[[], Drawn | None]:
+        rows = len(batch.token_ids)
+        graphs = self._graphs
+        self._update_tables(batch)
+        cache_slots = self.cache.place(batch.cache_slots, PAGE_SIZE)
+        if batch.sampling is None:
+            step = StepInputs(self.work.inputs, self.tuning, rows, decoding=False)
+            self.runtime.upload(self.work.inputs.address, step.pack(batch, cache_slots, 0))
+            self.runtime.run(self.program(step))
+            return self.runtime.mark()
+
+        step, replay = graphs[bisect.bisect_left(BUCKETS, rows)]
+        self._decode_steps += 1
+        first = self._decode_steps % (LAG + 1) * SEATS
+        self.runtime.upload(self.work.inputs.address, step.pack(batch, cache_slots, first))
+        replay()
+        wait, results = self.runtime.mark(), self._results.reshape(-1, 3)[first : first + rows]
+
+        def drawn() -> Drawn:
+            wait()
+            token_ids, logprobs, sampling_logprobs = results.T.copy()
+            return Drawn(token_ids, logprobs.view(np.float32), sampling_logprobs.view(np.float32))
+
+        return drawn
+
+    def program(self, step: StepInputs) -> Program:
+        ops = CudaOps(self.tuning, self.weights, self.cache, self.work, self._results_pointer, step)
+        self.tuning.spec.forward(ops)
+        return ops.program
+
+    @cached_property
+    def _graphs(self) -> list[tuple[StepInputs, Callable[[], None]]]:
+        """Everything is compiled and captured before the first step, so that no later one stalls."""
+        steps = [StepInputs(self.work.inputs, self.tuning, rows, decoding=True) for rows in BUCKETS]
+        programs = [self.program(step) for step in steps]
+        small = [rows for rows in BUCKETS if rows <= self.tuning.MOST_SKINNY_ROWS] + [PREFILL_TOKENS]
+        prefills = [self.program(StepInputs(self.work.inputs, self.tuning, rows, decoding=False)) for rows in small]
+        self.runtime.compile([*programs, *prefills, [self._scatter_pages(1)]])
+        return [(step, self.runtime.capture(program)) for step, program in zip(steps, programs, strict=True)]
+
+    def _update_tables(self, batch: Batch) -> None:
+        for start in range(0, len(batch.changed_pages), PAGE_UPDATES):
+            entries = batch.changed_pages[start : start + PAGE_UPDATES]
+            pairs = np.array([entries, self.cache.place(batch.page_table.reshape(-1)[entries])], np.int32)
+            self.runtime.upload(self.work.page_updates.address, pairs)
+            self.runtime.run([self._scatter_pages(len(entries))])
+        if batch.id_lists is not self._id_lists:
+            self.memory.require(self.work.id_arena, batch.id_lists.nbytes, "the lists of stop and suppressed ids")
+            self.runtime.upload(self.work.id_lists.address, batch.id_lists)
+            self._id_lists = batch.id_lists
+
+    def _scatter_pages(self, count: int) -> Launch:
+        arguments = self.work.page_table, self.work.page_updates, count
+        return Launch(scatter, (-(-count // 512),), arguments, {"BLOCK": 512})

@@ -1,0 +1,87 @@
+"""Where everything lives on the GPU. The addresses are fixed for the engine's life."""
+
+from triton import next_power_of_2
+
+from rollout_kernels.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
+from rollout_kernels.cuda.inputs import StepInputs
+from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
+from rollout_kernels.cuda.runtime import ITEM_BYTES, PRODUCT_SCRATCH_BYTES, Pointer
+from rollout_kernels.cuda.tuning import BUCKETS, LOGIT_ROWS, PREFILL_TOKENS, Tuning
+
+SEATS = BUCKETS[-1]
+PAGE_UPDATES = 1 << 16  # applied at a time
+
+
+class Weights:
+    def __init__(self, memory: DeviceMemory, tuning: Tuning) -> None:
+        self.arena = memory.arena()
+        layout = Layout(self.arena.address)
+        self.pointers = {weight: layout.take(tuning.spec.dtype, *weight.shape) for weight in tuning.spec.weights}
+        self.size = layout.size
+
+
+class Cache:
+    """[block, layer, page in block]: it grows at one end, and one layer's pages still fill whole TLB entries."""
+
+    def __init__(self, memory: DeviceMemory, tuning: Tuning) -> None:
+        spec = tuning.spec
+        self.arena = memory.arena()
+        self._base = Pointer(self.arena.address, spec.dtype)
+        self._layers = spec.layers
+        self._page_size = 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim
+        self._block_pages = 32
+
+    @property
+    def pages(self) -> int:
+        return self.arena.size // self.bytes_for(1) * self._block_pages
+
+    def bytes_for(self, pages: int) -> int:
+        return round_up(pages, self._block_pages) * self._layers * self._page_size * ITEM_BYTES[self._base.dtype]
+
+    def layer(self, index: int) -> Pointer:
+        return self._base.plus(index * self._block_pages * self._page_size)
+
+    def place(self, indices: Ints, per_page: int = 1) -> Ints:
+        """Pages, or slots with `per_page=PAGE_SIZE`, as counted from a layer's pointer."""
+        block = self._block_pages * per_page
+        return indices + indices // block * (block * (self._layers - 1))
+
+
+class Workspace:
+    def __init__(self, memory: DeviceMemory, tuning: Tuning) -> None:
+        spec, dtype, tokens = tuning.spec, tuning.spec.dtype, PREFILL_TOKENS
+        self.arena, self.id_arena = memory.arena(), memory.arena()
+        self.id_lists = Pointer(self.id_arena.address, "int32")
+        layout = Layout(self.arena.address)
+        take = layout.take
+        start = Pointer(self.arena.address, "int32")
+        steps = [StepInputs(start, tuning, rows, True) for rows in BUCKETS] + [StepInputs(start, tuning, tokens, False)]
+        self.inputs = take("int32", max(step.most_words for step in steps))
+        self.page_table = take("int32", SEATS, spec.max_pages)
+        self.page_updates = take("int32", 2, PAGE_UPDATES)
+        self.last_tokens = take("int32", SEATS)
+        self.frequencies = take("float32", spec.head_dim // 2)
+        self.product_scratch = take("int8", PRODUCT_SCRATCH_BYTES)
+
+        attention = spec.heads * spec.head_dim
+        widest = max(2 * spec.intermediate_size, attention + 2 * spec.kv_heads * spec.head_dim, spec.hidden_size)
+        self.live = take("int32", tokens)
+        self.angles = take("float32", tokens, spec.head_dim)
+        self.residual = take("float32", tokens, spec.hidden_size)
+        self.normed = take(dtype, tokens, spec.hidden_size)
+        self.queries = take(dtype, tokens, attention)
+        self.attended = take(dtype, tokens, attention)
+        self.gated = take(dtype, tokens, spec.intermediate_size)
+
+        # A product's result, attention's partial results and the logits are never needed at once.
+        parts = max(step.most_parts for step in steps if step.decoding)
+        product = widest * max(tokens * ITEM_BYTES[dtype], 4 * tuning.MOST_SPLITS * tuning.MOST_SKINNY_ROWS)
+        self.scratch = take("int8", max(product, 4 * parts * attention, 4 * LOGIT_ROWS * spec.vocab_size))
+        self.log_masses = take("float32", parts, spec.heads)
+
+        self.blocks = max(next_power_of_2(-(-spec.vocab_limit // SAMPLING_BLOCK)), 8)
+        self.block_tops = take("float32", LOGIT_ROWS, self.blocks)
+        self.block_masses = take("float32", LOGIT_ROWS, self.blocks)
+        self.block_lists = take("int32", LOGIT_ROWS, self.blocks)
+        self.banned = take("float32", LOGIT_ROWS, 2)
+        self.size = layout.size

@@ -1,0 +1,250 @@
+"""The `Runtime` of a real GPU: the CUDA driver and cuBLAS."""
+
+import ctypes
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from nvmath.bindings import cublas
+
+from rollout_kernels.cuda.compiler import compile_launch, variant
+from rollout_kernels.cuda.runtime import PRODUCT_SCRATCH_BYTES, Chip, Launch, Pointer, Product, Program
+
+STAGING_BYTES = 16 << 20
+_CUBLAS_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
+_FLOAT32_REDUCTIONS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU is out of memory")
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the CUDA driver failed with {status.name}")
+    return values[0] if values else None
+
+
+def describe(ordinal: int) -> Chip:
+    """Creates no context."""
+    try:
+        check(cu.cuInit(0))
+        device = check(cu.cuDeviceGet(ordinal))
+    except RuntimeError as error:
+        raise ValueError(f"gpu:{ordinal} cannot be used: {error}") from error
+
+    def attribute(name: str) -> int:
+        return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+
+    minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    return Chip(
+        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+        shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        memory=check(cu.cuDeviceTotalMem(device)),
+        granularity=check(cu.cuMemGetAllocationGranularity(_device_memory(ordinal), minimum)),
+    )
+
+
+def _device_memory(ordinal: int) -> Any:
+    kind = cu.CUmemAllocationProp()
+    kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    kind.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+    kind.location.id = ordinal
+    return kind
+
+
+@contextmanager
+def _primary_context(ordinal: int) -> Iterator[Any]:
+    """The context that Paddle and PyTorch use."""
+    device = check(cu.cuDeviceGet(ordinal))
+    try:
+        yield check(cu.cuDevicePrimaryCtxRetain(device))
+    finally:
+        cu.cuDevicePrimaryCtxRelease(device)
+
+
+@contextmanager
+def _current(context: Any) -> Iterator[None]:
+    check(cu.cuCtxPushCurrent(context))
+    try:
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+
+
+class DriverRuntime:
+    def __init__(self, ordinal: int, chip: Chip) -> None:
+        self.chip = chip
+        self._ordinal = ordinal
+        self._lease = ExitStack()
+        self._context = self._lease.enter_context(_primary_context(ordinal))
+        self._owned = ExitStack()
+        self._kernels: dict[Hashable, tuple[Any, Any]] = {}
+        self._values = np.zeros(64, np.int64)  # Triton adds null scratch pointers after a kernel's own parameters
+        self._parameters = self._values.ctypes.data + 8 * np.arange(len(self._values))
+        self._staged = 0
+        with self.active():
+            self._stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+            self._staging = self.host_words(STAGING_BYTES // 4)[0].view(np.uint8)
+            self._cublas = cublas.create()
+            self._owned.callback(cublas.destroy, self._cublas)
+            cublas.set_stream(self._cublas, int(self._stream))
+            cublas.set_math_mode(self._cublas, _FLOAT32_REDUCTIONS)
+
+    def active(self) -> Any:
+        return _current(self._context)
+
+    def free_bytes(self) -> int:
+        return check(cu.cuMemGetInfo())
+
+    def reserve(self, size: int) -> int:
+        address = check(cu.cuMemAddressReserve(size, 0, 0, 0))
+        self._owned.callback(cu.cuMemAddressFree, address, size)
+        return int(address)
+
+    def map(self, address: int, size: int) -> bool:
+        kind = _device_memory(self._ordinal)
+        access = cu.CUmemAccessDesc()
+        access.location = kind.location
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        try:
+            with ExitStack() as undo:
+                memory = check(cu.cuMemCreate(size, kind, 0))
+                try:
+                    check(cu.cuMemMap(address, size, 0, memory, 0))
+                finally:
+                    cu.cuMemRelease(memory)  # the mapping keeps it alive
+                undo.callback(self.unmap, address, size)
+                check(cu.cuMemSetAccess(address, size, [access], 1))
+                undo.pop_all()
+        except MemoryError:
+            return False
+        return True
+
+    def unmap(self, address: int, size: int) -> None:
+        check(cu.cuMemUnmap(address, size))
+
+    def host_words(self, count: int) -> tuple[np.ndarray, Pointer]:
+        address = int(self._own(cu.cuMemHostAlloc(4 * count, cu.CU_MEMHOSTALLOC_DEVICEMAP), cu.cuMemFreeHost))
+        words = np.frombuffer((ctypes.c_int32 * count).from_address(address), np.int32)
+        return words, Pointer(int(check(cu.cuMemHostGetDevicePointer(address, 0))), "int32")
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """Goes through a ring of pinned memory, because a copy from ordinary memory may wait for the stream."""
+        data = array.reshape(-1).view(np.uint8)
+        for start in range(0, len(data), STAGING_BYTES):
+            part = data[start : start + STAGING_BYTES]
+            if self._staged + len(part) > STAGING_BYTES:
+                check(cu.cuStreamSynchronize(self._stream))
+                self._staged = 0
+            staged = self._staging[self._staged : self._staged + len(part)]
+            staged[:] = part
+            self._staged += -(-len(part) // 256) * 256
+            check(cu.cuMemcpyHtoDAsync(address + start, staged.ctypes.data, len(part), self._stream))
+
+    def copy(self, address: int, source: int, size: int) -> None:
+        check(cu.cuMemcpyAsync(address, source, size, self._stream))
+
+    def download(self, address: int, array: np.ndarray) -> None:
+        self.copy(array.ctypes.data, address, array.nbytes)
+        check(cu.cuStreamSynchronize(self._stream))
+
+    def follow(self, stream: int, ordinal: int) -> None:
+        with _primary_context(ordinal) as context, _current(context):
+            event = _record(stream)
+        check(cu.cuStreamWaitEvent(self._stream, event, 0))
+        check(cu.cuEventDestroy(event))
+
+    def compile(self, programs: Iterable[Program]) -> None:
+        launches = {variant(step): step for program in programs for step in program if isinstance(step, Launch)}
+        missing = {key: launch for key, launch in launches.items() if key not in self._kernels}
+        for launch in missing.values():
+            launch.kernel.cache_key  # noqa: B018 (hashing takes a lock per function, so threads could deadlock on it)
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            binaries = list(pool.map(lambda launch: compile_launch(launch, self.chip), missing.values()))
+        for key, binary in zip(missing, binaries, strict=True):
+            self._kernels[key] = self._load(binary)
+
+    def run(self, program: Program) -> None:
+        for step in program:
+            if isinstance(step, Product):
+                self._multiply(step)
+                continue
+            key = variant(step)
+            if key not in self._kernels:
+                self.compile([program])
+            function, config = self._kernels[key]
+            config.gridDimX, config.gridDimY, config.gridDimZ = (*step.grid, 1, 1)[:3]
+            values = [arg.address if isinstance(arg, Pointer) else arg for arg in step.args if arg is not None]
+            self._values[: len(values) + 2] = *values, 0, 0
+            check(cu.cuLaunchKernelEx(config, function, self._parameters.ctypes.data, 0))
+
+    def capture(self, program: Program) -> Callable[[], None]:
+        # Relaxed, so that the trainer's other threads can go on using CUDA.
+        check(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            self.run(program)
+        finally:
+            captured = cu.cuStreamEndCapture(self._stream)
+        try:
+            graph = self._own(cu.cuGraphInstantiate(check(captured), 0), cu.cuGraphExecDestroy)
+        finally:
+            cu.cuGraphDestroy(captured[1])
+        return lambda: check(cu.cuGraphLaunch(graph, self._stream))
+
+    def mark(self) -> Callable[[], None]:
+        event = _record(self._stream)
+
+        def wait() -> None:
+            check(cu.cuEventSynchronize(event))
+            check(cu.cuEventDestroy(event))
+
+        return wait
+
+    def close(self) -> None:
+        with self._lease, self.active():
+            self._owned.close()
+
+    def _own(self, result: tuple[Any, ...], destroy: Callable[[Any], Any]) -> Any:
+        handle = check(result)
+        self._owned.callback(destroy, handle)
+        return handle
+
+    def _load(self, binary: Any) -> tuple[Any, Any]:
+        module = self._own(cu.cuModuleLoadData(binary.kernel), cu.cuModuleUnload)
+        function = check(cu.cuModuleGetFunction(module, binary.name.encode()))
+        most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(function, most_shared, binary.metadata.shared))
+        config = cu.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.metadata.num_warps, 1, 1
+        config.sharedMemBytes, config.hStream = binary.metadata.shared, self._stream
+        if self.chip.overlaps_kernels:
+            overlap = cu.CUlaunchAttribute()
+            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        return function, config
+
+    def _multiply(self, product: Product) -> None:
+        out, inputs, weight, rows, width, depth, scratch = product
+        cublas.set_workspace(self._cublas, scratch.address, PRODUCT_SCRATCH_BYTES)
+        # cuBLAS is column-major, so this is out.T = weight @ inputs.T.
+        cublas.gemm_ex(
+            *(self._cublas, cublas.Operation.T, cublas.Operation.N, width, rows, depth, ctypes.addressof(_ONE)),
+            *(weight.address, _CUBLAS_TYPES[weight.dtype], depth),
+            *(inputs.address, _CUBLAS_TYPES[inputs.dtype], depth),
+            *(ctypes.addressof(_ZERO), out.address, _CUBLAS_TYPES[out.dtype], width),
+            *(cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT),
+        )
+
+
+def _record(stream: Any) -> Any:
+    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    check(cu.cuEventRecord(event, stream))
+    return event

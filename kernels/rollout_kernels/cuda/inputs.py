@@ -1,0 +1,128 @@
+"""A batch as one upload: its per-row fields, and attention cut into work items that fill the chip."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rollout_kernels.batch import PAGE_SIZE, Batch, Ints, Spans
+from rollout_kernels.cuda.kernels.attention import ITEM_WIDTH
+from rollout_kernels.cuda.memory import round_up
+from rollout_kernels.cuda.runtime import Pointer
+from rollout_kernels.cuda.tuning import AttentionTile, Tuning
+
+PADDING = -2  # as a token id, it is treated like a finished seat's
+
+
+class Fields(NamedTuple):
+    """One word for each row. Prefill uploads only the first four."""
+
+    token_ids: Pointer
+    positions: Pointer
+    seats: Pointer
+    cache_slots: Pointer
+    first_parts: Pointer  # where the row's partial attention results start
+    part_counts: Pointer
+    result_rows: Pointer
+    temperature: Pointer
+    top_p: Pointer
+    min_p: Pointer
+    block_draw: Pointer
+    token_draw: Pointer
+    top_k: Pointer
+    ban_start: Pointer
+    ban_end: Pointer
+    stop_start: Pointer
+    stop_end: Pointer
+
+
+_FLOAT_FIELDS = ("temperature", "top_p", "min_p", "block_draw", "token_draw")
+
+
+class StepInputs:
+    """The layout for one number of rows. It never changes, so a graph can keep its addresses."""
+
+    def __init__(self, base: Pointer, tuning: Tuning, rows: int, decoding: bool) -> None:
+        self.rows, self.decoding = rows, decoding
+        self.own_tile = tuning.own_attention(rows) if decoding else tuning.prefill_attention()
+        self.shared_tile = tuning.shared_attention(rows)
+        self._ratio = tuning.ratio
+        self._shape = len(Fields._fields) if decoding else 4, round_up(rows, 4)
+        self.fields = Fields._make(
+            base.plus(index * self._shape[1]).cast("float32" if name in _FLOAT_FIELDS else "int32")
+            for index, name in enumerate(Fields._fields)
+        )
+        self._own_at = self._shape[0] * self._shape[1]
+        self._shared_at = self._own_at + (1 + rows + self.own_tile.items) * ITEM_WIDTH.value
+        self.own_items, self.shared_items = base.plus(self._own_at), base.plus(self._shared_at)
+        self.most_words = self._shared_at + (1 + rows + self.shared_tile.items) * ITEM_WIDTH.value
+        self.most_parts = 2 * rows + self.own_tile.items + self.shared_tile.items * self.shared_tile.rows
+        self.prefill_items = rows  # as last packed
+
+    def pack(self, batch: Batch, cache_slots: Ints, first_result: int) -> Ints:
+        count = len(batch.token_ids)
+        words = np.zeros(self.most_words, np.int32)
+        fields = words[: self._own_at].reshape(self._shape)
+        fields[:4, :count] = batch.token_ids, batch.positions, batch.seats, cache_slots
+        fields[0, count:] = PADDING
+        if batch.sampling is None:
+            items = _causal_items(batch.spans, self.own_tile.rows // self._ratio)
+            self.prefill_items = len(items)
+            return words[: _write_items(words, self._own_at, items)]
+
+        shared_parts = np.zeros(count, np.int32)
+        shared = np.zeros((0, 7), np.int32)
+        if len(batch.shared.seat):
+            tiles = _token_tiles(np.array(batch.shared), self.shared_tile.rows // self._ratio)
+            shared, parts = _cut(tiles, self.shared_tile)
+            shared_parts[np.repeat(tiles[0], tiles[1]) + _ranks(tiles[1])] = np.repeat(parts, tiles[1])
+        own, own_parts = _cut(np.array(batch.spans), self.own_tile)
+        own[:, 6] += np.repeat(shared_parts, own_parts)
+        parts = shared_parts + own_parts
+        fields[4:6, :count] = parts.cumsum() - parts, parts
+        fields[6] = np.arange(first_result, first_result + self._shape[1])
+        fields[7:, :count] = [values.view(np.int32) for values in batch.sampling]
+        _write_items(words, self._own_at, own)
+        return words[: _write_items(words, self._shared_at, shared)]
+
+
+def _ranks(counts: Ints) -> Ints:
+    """0 to count - 1, for each count in turn."""
+    ends = counts.cumsum(dtype=np.int32)
+    return np.arange(ends[-1], dtype=np.int32) - np.repeat(ends - counts, counts)
+
+
+def _token_tiles(spans: Ints, tokens: int) -> Ints:
+    """Spans, as [field, span], divided so that none has more than that many tokens."""
+    counts = -(-spans[1] // tokens)
+    tiles, skipped = np.repeat(spans, counts, 1), _ranks(counts) * tokens
+    tiles[0] += skipped
+    tiles[1] = np.minimum(tiles[1] - skipped, tokens)
+    return tiles
+
+
+def _causal_items(spans: Spans, tokens: int) -> Ints:
+    offsets = spans.end - spans.first_token - spans.token_count  # from a token's row to its slot
+    tiles = _token_tiles(np.array([*spans, offsets]), tokens)
+    tiles[4] = tiles[0] + tiles[1] + tiles[6]
+    return tiles.T[np.argsort(-tiles[4], kind="stable")]  # longest first, so that the chip empties evenly
+
+
+def _cut(spans: Ints, tile: AttentionTile) -> tuple[Ints, Ints]:
+    """Cut spans along their slots into even parts. Returns the items, and how many each span became."""
+    lengths = spans[4] - spans[3]
+    longest = round_up(max(-(-int(lengths.sum()) // tile.items), tile.shortest), PAGE_SIZE)
+    sizes = -(-lengths // (-(-lengths // longest) * tile.slots)) * tile.slots
+    counts = -(-lengths // sizes)
+    items = np.empty((counts.sum(), 7), np.int32)
+    items[:, :6], items[:, 6] = np.repeat(spans.T, counts, 0), _ranks(counts)
+    sizes = np.repeat(sizes, counts)
+    items[:, 3] += items[:, 6] * sizes
+    items[:, 4] = np.minimum(items[:, 3] + sizes, items[:, 4])
+    return items, counts
+
+
+def _write_items(words: Ints, at: int, items: Ints) -> int:
+    end = at + (1 + len(items)) * ITEM_WIDTH.value
+    words[at] = len(items)
+    words[at:end].reshape(-1, ITEM_WIDTH.value)[1:, :7] = items
+    return end

@@ -1,0 +1,243 @@
+"""The ops, as launches. They only write a program, which is then compiled, run or captured as a whole."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from rollout_kernels.backend import Linear, Weight
+from rollout_kernels.batch import SAMPLING_BLOCK
+from rollout_kernels.cuda.buffers import Cache, Weights, Workspace
+from rollout_kernels.cuda.inputs import Fields, StepInputs
+from rollout_kernels.cuda.kernels import attention, matmul, rows, sampling
+from rollout_kernels.cuda.runtime import Launch, Pointer, Product
+from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, ProductTile, Tuning
+
+
+class Projected(NamedTuple):
+    """A product whose partial sums and bias are left for the kernel that reads it to add up."""
+
+    parts: Pointer | None
+    bias: Pointer | None
+    splits: int
+
+
+@dataclass
+class CudaOps:
+    """`hidden` is the projection that the next norm still has to add to the float32 residual stream."""
+
+    tuning: Tuning
+    weights: Weights
+    cache: Cache
+    work: Workspace
+    results: Pointer
+    step: StepInputs
+    program: list[Launch | Product] = field(default_factory=list)
+
+    @property
+    def decoding(self) -> bool:
+        return self.step.decoding
+
+    def embed(self, table: Weight) -> Projected:
+        spec, work, fields = self.tuning.spec, self.work, self.step.fields
+        self._launch(
+            rows.embed,
+            (self.step.rows,),
+            *(work.residual, work.angles, work.live, self._pointer(table), work.frequencies, work.last_tokens),
+            *(fields.token_ids, fields.positions, fields.seats),
+            HIDDEN=spec.hidden_size,
+            HIDDEN_BLOCK=next_power_of_2(spec.hidden_size),
+            HALF=spec.head_dim // 2,
+            HALF_BLOCK=self.tuning.dim_block // 2,
+            ROTARY_SCALE=float(spec.rotary.scale),
+        )
+        return Projected(None, None, 0)
+
+    def project_qkv(
+        self, hidden: Projected, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
+    ) -> Pointer:
+        spec, work = self.tuning.spec, self.work
+        parts, bias, splits = self._project(self._norm(hidden, norm), qkv)
+        head_block = 4 if splits > 1 else 16
+        self._launch(
+            rows.rotate_and_cache,
+            (self.step.rows, cdiv(spec.heads + 2 * spec.kv_heads, head_block)),
+            *(work.queries, self.cache.layer(layer), parts, bias, *map(self._pointer, head_norms or (None, None))),
+            *(work.angles, work.live, self.step.fields.cache_slots),
+            HEADS=spec.heads,
+            KV_HEADS=spec.kv_heads,
+            HALF=spec.head_dim // 2,
+            HALF_BLOCK=self.tuning.dim_block // 2,
+            HEAD_BLOCK=head_block,
+            INTERLEAVED=spec.rotary.interleaved,
+            SPLITS=splits,
+            EPS=spec.norm_eps,
+        )
+        return work.queries
+
+    def attend(self, queries: Pointer, layer: int) -> Pointer:
+        spec, work, step = self.tuning.spec, self.work, self.step
+        if not step.decoding:
+            self._attend(queries, layer, step.own_items, step.own_tile, step.prefill_items, alongside=False)
+            return work.attended
+        if step.rows > 1:
+            self._attend(queries, layer, step.shared_items, step.shared_tile, step.shared_tile.items, alongside=False)
+        self._attend(queries, layer, step.own_items, step.own_tile, step.rows + step.own_tile.items, step.rows > 1)
+        head_block, part_block = (1, 32) if step.rows <= 16 else (4, 8) if step.rows <= 128 else (8, 4)
+        self._launch(
+            attention.merge,
+            (step.rows, cdiv(spec.heads, head_block)),
+            *(work.attended, work.scratch.cast("float32"), work.log_masses),
+            *(step.fields.first_parts, step.fields.part_counts),
+            HEADS=spec.heads,
+            DIM=spec.head_dim,
+            DIM_BLOCK=self.tuning.dim_block,
+            HEAD_BLOCK=head_block,
+            PART_BLOCK=part_block,
+        )
+        return work.attended
+
+    def project_gated(self, hidden: Projected, norm: Weight, gate_up: Linear) -> Pointer:
+        normed, out = self._norm(hidden, norm), self.work.gated
+        width, depth = gate_up.weight.shape
+        tile = self.tuning.product(self.step.rows, width, depth, splittable=False)
+        if tile and not gate_up.bias:
+            self._skinny(out, normed, gate_up.weight, self.step.rows, tile, gated=True)
+        else:
+            parts, bias, splits = self._project(normed, gate_up)
+            grid = self.step.rows, cdiv(width // 2, 2048)
+            self._launch(rows.gate, grid, out, parts, bias, WIDTH=width // 2, BLOCK=2048, SPLITS=splits)
+        return out
+
+    def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
+        return self._project(inputs, linear)
+
+    def sample(self, hidden: Projected, norm: Weight, head: Weight) -> None:
+        spec, work = self.tuning.spec, self.work
+        normed, logits = self._norm(hidden, norm), work.scratch.cast("float32")
+        vocabulary: dict[str, Any] = {"VOCAB": spec.vocab_size, "LIMIT": spec.vocab_limit}
+        for first in range(0, self.step.rows, LOGIT_ROWS):
+            count = min(self.step.rows - first, LOGIT_ROWS)
+            fields = Fields._make(pointer.plus(first) for pointer in self.step.fields)
+            tile = self.tuning.product(count, spec.vocab_size, spec.hidden_size, splittable=False)
+            self._multiply(logits, normed.plus(first * spec.hidden_size), head, count, tile)
+            self._launch(
+                sampling.remove_banned,
+                (count,),
+                *(work.banned, logits, work.id_lists, fields.temperature, fields.ban_start, fields.ban_end),
+                **vocabulary,
+            )
+            self._launch(
+                sampling.summarise_blocks,
+                (cdiv(spec.vocab_limit, 4 * SAMPLING_BLOCK), count),
+                *(work.block_tops, work.block_masses, logits, fields.temperature),
+                **vocabulary,
+                BLOCKS=work.blocks,
+                GROUP=4,
+            )
+            self._launch(
+                sampling.draw,
+                (count,),
+                *(self.results, work.last_tokens, logits, work.block_tops, work.block_masses, work.block_lists),
+                *(work.banned, work.id_lists, work.live.plus(first), fields.seats, fields.result_rows),
+                *(fields.temperature, fields.top_p, fields.min_p, fields.block_draw, fields.token_draw, fields.top_k),
+                *(fields.stop_start, fields.stop_end),
+                **vocabulary,
+                BLOCKS=work.blocks,
+                warps=8,
+            )
+
+    def _norm(self, hidden: Projected, gain: Weight) -> Pointer:
+        spec, work = self.tuning.spec, self.work
+        block = next_power_of_2(spec.hidden_size)
+        self._launch(
+            rows.add_and_norm,
+            (self.step.rows,),
+            *(work.normed, work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
+            HIDDEN=spec.hidden_size,
+            HIDDEN_BLOCK=block,
+            SPLITS=hidden.splits,
+            EPS=spec.norm_eps,
+            warps=min(max(block // 256, 1), 16 if hidden.splits > 1 else 8),
+        )
+        return work.normed
+
+    def _project(self, inputs: Pointer, linear: Linear) -> Projected:
+        width, depth = linear.weight.shape
+        tile = self.tuning.product(self.step.rows, width, depth, splittable=True)
+        out = self.work.scratch.cast("float32" if tile else inputs.dtype)
+        self._multiply(out, inputs, linear.weight, self.step.rows, tile)
+        return Projected(out, self._pointer(linear.bias), tile.splits if tile else 1)
+
+    def _multiply(self, out: Pointer, inputs: Pointer, weight: Weight, count: int, tile: ProductTile | None) -> None:
+        if tile:
+            self._skinny(out, inputs, weight, count, tile, gated=False)
+        else:
+            width, depth = weight.shape
+            pointer = self.weights.pointers[weight]
+            self.program.append(Product(out, inputs, pointer, count, width, depth, self.work.product_scratch))
+
+    def _skinny(
+        self, out: Pointer, inputs: Pointer, weight: Weight, count: int, tile: ProductTile, gated: bool
+    ) -> None:
+        stacked, depth = weight.shape
+        width = stacked // 2 if gated else stacked
+        width_unit, depth_unit = math.gcd(width, 16), math.gcd(depth, tile.depth)
+        grid = cdiv(count, tile.rows), cdiv(stacked, tile.width), tile.splits
+        pointer = self.weights.pointers[weight]
+        upcoming = pointer.plus(stacked * depth).cast("int8")
+        ahead = min(tile.upcoming, self.weights.arena.address + self.weights.size - upcoming.address)
+        split_tiles = cdiv(depth, tile.depth * tile.splits)
+        self._launch(
+            matmul.skinny_product,
+            grid,
+            *(out, inputs, pointer, upcoming, ahead // (math.prod(grid) * tile.warps) // 128 * 128),
+            min(tile.own_bytes // (stacked * tile.splits) // 128 * 128, split_tiles * tile.depth * 2),
+            tile.trigger,
+            *(count, width // width_unit, depth // depth_unit, split_tiles),
+            WIDTH_UNIT=width_unit,
+            DEPTH_UNIT=depth_unit,
+            GATED=gated,
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.width,
+            BLOCK_K=tile.depth,
+            THREADS=32 * tile.warps,
+            warps=tile.warps,
+            stages=tile.stages,
+        )
+
+    def _attend(
+        self, queries: Pointer, layer: int, items: Pointer, tile: AttentionTile, programs: int, alongside: bool
+    ) -> None:
+        spec, work, decoding = self.tuning.spec, self.work, self.step.decoding
+        self._launch(
+            attention.attend,
+            (spec.kv_heads, programs),
+            *((work.scratch.cast("float32"), work.log_masses) if decoding else (work.attended, None)),
+            *(queries, self.cache.layer(layer), work.page_table, items),
+            *(self.step.fields.first_parts if decoding else None, spec.max_pages),
+            HEADS=spec.heads,
+            KV_HEADS=spec.kv_heads,
+            DIM=spec.head_dim,
+            DIM_BLOCK=self.tuning.dim_block,
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.slots,
+            ALONGSIDE=alongside,
+            warps=tile.warps,
+            stages=tile.stages,
+        )
+
+    def _pointer(self, weight: Weight | None) -> Pointer | None:
+        return None if weight is None else self.weights.pointers[weight]
+
+    def _launch(
+        self,
+        kernel: Any,
+        grid: tuple[int, ...],
+        *args: Pointer | int | None,
+        warps: int = 4,
+        stages: int = 1,
+        **constants: Any,
+    ) -> None:
+        self.program.append(Launch(kernel, grid, args, constants, warps, stages))

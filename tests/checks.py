@@ -1,0 +1,25 @@
+"""Shared assertions."""
+
+import numpy as np
+from tiny import reference_logprobs
+
+
+def random_prompts(lengths, vocab_size=100, seed=0):
+    rng = np.random.default_rng(seed)
+    return [rng.integers(3, vocab_size, length).tolist() for length in lengths]
+
+
+def logprob_errors(model, samples):
+    errors = []
+    for sample in samples:
+        reference = reference_logprobs(model, sample.prompt_ids, sample.token_ids, sample.params.temperature or 1.0)
+        errors.append(sample.logprobs - reference[np.arange(len(reference)), sample.token_ids])
+    return np.abs(np.concatenate(errors))
+
+
+def assert_on_policy(model, samples, tolerance=1e-3):
+    assert logprob_errors(model, samples).max() < tolerance
+
+
+def tokens(samples):
+    return [sample.token_ids for sample in samples]

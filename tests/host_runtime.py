@@ -1,0 +1,119 @@
+"""A stand-in GPU: host memory, Triton's interpreter and NumPy. It runs the whole cuda backend without a card."""
+
+import contextlib
+import ctypes
+import mmap
+
+import numpy as np
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle
+
+from rollout_kernels.cuda.runtime import Chip, Pointer, Product
+from rollout_kernels.frameworks.views import FLOAT_DTYPES
+
+CHIP = Chip(
+    capability=80, multiprocessors=1, shared_memory=160 << 10, l2_bytes=1 << 20, memory=4 << 30, granularity=4096
+)
+
+_libc = ctypes.CDLL(None)
+_libc.mprotect.argtypes = _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+class HostRuntime:
+    """As on a GPU, new memory is garbage (NaN, or -1) and unmapped addresses fault."""
+
+    def __init__(self, ordinal, chip):
+        self.chip = chip
+        self.mapped = {}
+        self.followed = []
+        self._kept = []
+        self._active = False
+
+    @contextlib.contextmanager
+    def active(self):
+        before, self._active = self._active, True
+        try:
+            yield
+        finally:
+            self._active = before
+
+    def free_bytes(self):
+        return self.chip.memory - sum(self.mapped.values())
+
+    def reserve(self, size):
+        self._kept.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | 0x4000))  # MAP_NORESERVE
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._kept[-1]))
+        assert _libc.mprotect(address, size, 0) == 0
+        return address
+
+    def map(self, address, size):
+        assert self._active
+        if size > self.free_bytes():
+            return False
+        assert _libc.mprotect(address, size, mmap.PROT_READ | mmap.PROT_WRITE) == 0
+        ctypes.memset(address, 0xFF, size)
+        self.mapped[address] = size
+        return True
+
+    def unmap(self, address, size):
+        assert self._active
+        assert self.mapped.pop(address) == size
+        assert _libc.madvise(address, size, mmap.MADV_DONTNEED) == 0
+        assert _libc.mprotect(address, size, 0) == 0
+
+    def host_words(self, count):
+        words = np.full(count, -1, np.int32)
+        self._kept.append(words)
+        return words, Pointer(words.ctypes.data, "int32")
+
+    def upload(self, address, array):
+        assert array.flags.c_contiguous
+        self.copy(address, array.ctypes.data, array.nbytes)
+
+    def copy(self, address, source, size):
+        assert self._active
+        ctypes.memmove(address, source, size)
+
+    def download(self, address, array):
+        self.copy(array.ctypes.data, address, array.nbytes)
+
+    def follow(self, stream, ordinal):
+        self.followed.append((stream, ordinal))
+
+    def compile(self, programs):
+        pass
+
+    def run(self, program):
+        assert self._active
+        for step in program:
+            if isinstance(step, Product):
+                inputs = _matrix(step.inputs, step.rows, step.depth).astype(np.float32, copy=False)
+                weight = _matrix(step.weight, step.width, step.depth).astype(np.float32, copy=False)
+                with np.errstate(all="ignore"):
+                    _matrix(step.out, step.rows, step.width)[:] = inputs @ weight.T
+            else:
+                with np.errstate(all="ignore"):
+                    step.kernel[step.grid](*map(_argument, step.args), **step.constants, PDL=False)
+
+    def capture(self, program):
+        return lambda: self.run(program)
+
+    def mark(self):
+        return lambda: None
+
+    def close(self):
+        assert not self.mapped
+
+
+def _matrix(pointer, *shape):
+    dtype = FLOAT_DTYPES[pointer.dtype]
+    memory = (ctypes.c_char * (shape[0] * shape[1] * dtype.itemsize)).from_address(pointer.address)
+    return np.ndarray(shape, dtype, memory)
+
+
+def _argument(value):
+    if not isinstance(value, Pointer):
+        return value
+    assert value.address % 16 == 0
+    kind = tl.pointer_type(getattr(tl, value.dtype))
+    return tl.tensor(TensorHandle(np.array([value.address], np.uint64), kind), kind)

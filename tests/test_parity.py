@@ -1,0 +1,96 @@
+"""Logprobs against transformers on the same weights."""
+
+import pytest
+from checks import assert_on_policy, logprob_errors, random_prompts, tokens
+from tiny import FAMILIES, reference_logprobs, tiny_model
+
+from rollout import RolloutEngine, SamplingParams
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_matches_through_a_swap_and_a_sleep(family, anywhere):
+    first, second = tiny_model(family), tiny_model(family, seed=1)
+    engine = RolloutEngine(first, seed=0, **anywhere)
+    prompts = random_prompts([19, 1])
+    params = [SamplingParams(n=2, max_tokens=2, ignore_eos=True), SamplingParams(max_tokens=2, ignore_eos=True)]
+    engine.update_weights(first)
+    assert_on_policy(first, engine.generate(prompts, params))
+    engine.update_weights(second)
+    engine.sleep(keep_weights=True)
+    assert_on_policy(second, engine.generate(prompts, params))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ragged_groups_match_across_pages(family, native):
+    model = tiny_model(family)
+    engine = RolloutEngine(model, seed=0, **native)
+    prompts = random_prompts([1, 2, 16, 17, 18, 33, 130, 400])
+    with engine.generating(model):
+        samples = engine.generate(prompts, SamplingParams(n=4, max_tokens=[1, 16, 17, 70], ignore_eos=True))
+    assert [len(sample.token_ids) for sample in samples] == [1, 16, 17, 70] * 8
+    assert_on_policy(model, samples)
+
+
+def test_long_prompts_and_large_batches_match(native):
+    """More tokens than a prefill step takes, and more rows than the sampler takes at a time."""
+    model = tiny_model("qwen3", max_position_embeddings=16384)
+    engine = RolloutEngine(model, seed=0, **native)
+    prompts = random_prompts([9000, 700, 5])
+    params = [SamplingParams(n=n, max_tokens=3, ignore_eos=True) for n in (2, 70, 600)]
+    with engine.generating(model):
+        samples = engine.generate(prompts, params)
+    assert_on_policy(model, [*samples[:2], *samples[2::17]])
+
+
+def test_half_precision_products_and_split_attention_match(cuda):
+    """float16, because Triton's interpreter cannot multiply bfloat16."""
+    model = tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1, intermediate_size=1100).half().float()
+    deep = tiny_model("qwen2").half().float()
+    for reference, prompts in ((model, random_prompts([3])), (deep, random_prompts([270]))):
+        engine = RolloutEngine(reference, seed=0, dtype="float16", **cuda)
+        with engine.generating(reference):
+            samples = engine.generate(prompts, SamplingParams(n=2, max_tokens=[1, 2], ignore_eos=True))
+        assert_on_policy(reference, samples, tolerance=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 7, 30, 60, 120, 250])
+def test_bfloat16_matches_at_every_batch_size(rows):
+    shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 12, "head_dim": 128}
+    model = tiny_model("qwen3", **shape, max_position_embeddings=4096).bfloat16().float().cuda()
+    engine = RolloutEngine(model, seed=0, dtype="bfloat16")
+    params = [SamplingParams(n=rows, max_tokens=20, ignore_eos=True), SamplingParams(max_tokens=40, ignore_eos=True)]
+    with engine.generating(model):
+        samples = engine.generate(random_prompts([1500, 77]), params)
+    errors = logprob_errors(model, samples)
+    assert errors.mean() < 0.02
+    assert errors.max() < 0.15
+
+
+def test_greedy_takes_the_likeliest_token(native):
+    model = tiny_model("qwen2")
+    engine = RolloutEngine(model, **native)
+    with engine.generating(model):
+        samples = engine.generate(random_prompts([9, 30]), SamplingParams(temperature=0, max_tokens=20))
+    assert tokens(samples) == [reference_logprobs(model, s.prompt_ids, s.token_ids).argmax(1).tolist() for s in samples]
+    assert_on_policy(model, samples)
+    assert not any(sample.sampling_logprobs.any() for sample in samples)
+
+
+def test_real_smollm2_matches_through_a_swap_and_a_sleep(anywhere):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    engine = RolloutEngine.from_pretrained(SMOLLM2, dtype="float32", seed=0, **anywhere)
+    (sample,) = engine.generate("The capital of France is", SamplingParams(max_tokens=1, temperature=0))
+    assert sample.text == " Paris"
+    assert_on_policy(model, [sample])
+
+    with torch.no_grad():
+        model.model.layers[3].mlp.down_proj.weight.mul_(1.5)
+    engine.sleep(keep_weights=True)
+    engine.update_weights({k: v for k, v in model.state_dict().items() if ".3.mlp." in k}, partial=True)
+    assert_on_policy(model, engine.generate("Once upon a", SamplingParams(n=2, max_tokens=2)))
