@@ -28,7 +28,7 @@ def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved
     kind = _kind(config, options)
     theta = _theta(config, options, default_theta)
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
     rope = Rope(theta, frequencies, config.count("max_position_embeddings"))
     original = config.count(ORIGINAL_CONTEXT, options.count(ORIGINAL_CONTEXT, rope.context))
     rope = SCALINGS[kind].apply(rope, options, original)

@@ -83,7 +83,7 @@ def _open_file(path: Path, stack: ExitStack) -> list[Stored]:
     layout = _LAYOUTS.get((file.metadata() or {}).get("format", ""))
     # PaddleNLP saves through NumPy, where Paddle stands uint16 in for bfloat16.
     dtypes = _DTYPES | {"U16": "bfloat16"} if layout == "paddle" else _DTYPES
-    headers = {name: file.get_slice(name) for name in file.offset_keys()}
+    headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118, it is not a dict
     return [
         Stored(Entry(name, tuple(header.get_shape()), dtypes.get(header.get_dtype(), header.get_dtype()), layout), file)
         for name, header in headers.items()

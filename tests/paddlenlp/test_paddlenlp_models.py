@@ -1,0 +1,107 @@
+"""Real PaddleNLP models, against their own forward pass. This environment has NumPy 1.26 and no PyTorch."""
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Qwen2Config, Qwen2ForCausalLM
+
+from rollout import RolloutEngine, RolloutError, SamplingParams
+from rollout.models.origin import checkpoint_folder
+from tiny import FAMILIES, large_weights
+
+CLASSES = {"llama": (LlamaConfig, LlamaForCausalLM), "qwen2": (Qwen2Config, Qwen2ForCausalLM)}
+FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+PROMPT = [5, 17, 3, 40, 22, 9, 31]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def tiny_model(name, **overrides):
+    fields = FAMILIES[name] | overrides
+    config_class, model_class = CLASSES[fields.pop("model_type")]
+    model = model_class(config_class(**fields))
+    rng = np.random.default_rng(0)
+    for key, parameter in model.named_parameters():
+        parameter.set_value(large_weights(rng, key, parameter.shape, fields["hidden_size"]))
+    model.eval()
+    return model
+
+
+def assert_serves(engine, model, prompt=PROMPT, tolerance=1e-4):
+    for sample in engine.generate([prompt], SamplingParams(n=2, max_tokens=6, ignore_eos=True, seed=0)):
+        with paddle.no_grad():
+            logits = model(paddle.to_tensor([[*sample.prompt_ids, *sample.token_ids]]), return_dict=True).logits
+        rows = paddle.nn.functional.log_softmax(logits[0, len(sample.prompt_ids) - 1 :]).numpy()
+        np.testing.assert_allclose(sample.logprobs, rows[np.arange(6), sample.token_ids], atol=tolerance)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama3", "qwen2"])
+@pytest.mark.parametrize("fusion", [{}, FUSED], ids=["split", "fused"])
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_live_and_saved_models(tmp_path, name, fusion, tied):
+    model = tiny_model(name, tie_word_embeddings=tied, **fusion)
+    engine = RolloutEngine(model)
+    for source in (model, iter(model.named_parameters())):
+        with engine.generating(source):
+            assert_serves(engine, model)
+    model.save_pretrained(str(tmp_path), safe_serialization=True, max_shard_size="150KB")
+    assert_serves(RolloutEngine.from_pretrained(tmp_path, device="cpu"), model)
+
+
+def test_a_model_whose_matrices_are_all_square():
+    model = tiny_model("llama", num_key_value_heads=6, intermediate_size=72, vocab_size=72)
+    engine = RolloutEngine(model)
+    engine.update_weights(model)
+    assert_serves(engine, model)
+
+
+def test_an_optimiser_step_reaches_the_engine():
+    model = tiny_model("qwen2", **FUSED)
+    engine, optimiser = RolloutEngine(model), paddle.optimizer.AdamW(0.01, parameters=model.parameters())
+    engine.update_weights(model)
+    model(paddle.to_tensor([PROMPT]), return_dict=True).logits.square().mean().backward()
+    optimiser.step()
+    engine.update_weights(model)
+    assert_serves(engine, model)
+
+
+def test_bfloat16_weights_live_and_saved(tmp_path):
+    model, rounded = tiny_model("llama"), tiny_model("llama")
+    for parameter in rounded.parameters():
+        parameter.set_value(parameter.astype("bfloat16").astype("float32"))
+    model.to(dtype="bfloat16")
+    model.save_pretrained(str(tmp_path), safe_serialization=True)
+    engine = RolloutEngine(model)
+    for source in (model, tmp_path):
+        with engine.generating(source):
+            assert_serves(engine, rounded)
+
+
+def test_the_default_save_format_is_a_pickle_and_is_refused(tmp_path):
+    tiny_model("llama").save_pretrained(str(tmp_path))
+    with pytest.raises(RolloutError, match="pdparams is a pickle"):
+        RolloutEngine.from_pretrained(tmp_path, device="cpu")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"alibi": True},
+        {"rope_scaling_type": "linear", "rope_scaling_factor": 2.0},
+        {"rope_scaling": FAMILIES["yarn"]["rope_scaling"]},
+        {"quantization_config": {"weight_quantize_algo": "weight_only_int8"}},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_features_that_would_part_engine_and_trainer_are_refused(fields):
+    with pytest.raises(RolloutError, match=next(iter(fields))):
+        RolloutEngine(LlamaConfig(**fields), device="cpu")
+
+
+def test_smollm2(tmp_path):
+    for file in checkpoint_folder(SMOLLM2).iterdir():  # PaddleNLP writes into the folder that it converts
+        (tmp_path / file.name).symlink_to(file)
+    model = AutoModelForCausalLM.from_pretrained(str(tmp_path), dtype="float32", convert_from_torch=True)
+    model.eval()
+    engine = RolloutEngine(model, tokenizer=SMOLLM2)
+    with engine.generating(model):
+        assert_serves(engine, model, "The capital of France is", tolerance=1e-3)

@@ -1,0 +1,238 @@
+"""Configs, rotary frequencies, and what the engine takes from where a model came from."""
+
+import gc
+import json
+import re
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from rollout import RolloutError
+from rollout.models.config import parse_config
+from rollout.models.decoder import Decoder
+from rollout.models.origin import checkpoint_folder, read_model
+from rollout_kernels.device import CPU
+from tiny import FAMILIES, tiny_model
+
+LLAMA, QWEN = FAMILIES["llama"], FAMILIES["qwen2"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+LLAMA3 = FAMILIES["llama3"]["rope_scaling"]
+
+
+def on_meta_device(raw):
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(raw))))
+
+
+def transformers_rotary(model):
+    return type(model.model.rotary_emb)(model.config)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "ernie4_5"])
+def test_absent_fields_take_the_familys_defaults(family):
+    sizes = {"hidden_size": 384, "intermediate_size": 40, "num_attention_heads": 64, "vocab_size": 9}
+    raw = {"model_type": family, "num_hidden_layers": 1, **sizes}
+    model, config = on_meta_device(raw), parse_config(raw)
+    assert config.kv_heads == model.config.num_key_value_heads
+    assert config.head_dim == model.model.layers[0].self_attn.head_dim
+    assert config.norm_eps == model.config.rms_norm_eps
+    assert config.max_positions == model.config.max_position_embeddings
+    assert sum(np.prod(weight.shape) for weight in Decoder(config).weights) == model.num_parameters()
+    np.testing.assert_allclose(config.rotary.frequencies, transformers_rotary(model).inv_freq, rtol=3e-7)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        None,
+        {"type": "linear", "factor": 3},
+        LLAMA3 | {"original_max_position_embeddings": 8192},
+        YARN,
+        {"type": "yarn", "factor": 2.5},
+        YARN | {"factor": None},
+        YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False},
+        YARN | {"attention_factor": 1.3},
+        YARN | {"mscale": 0.7, "mscale_all_dim": 1.1},
+    ],
+)
+def test_rotary_equals_transformers_from_both_config_formats(scaling):
+    old = LLAMA | {"head_dim": 80, "max_position_embeddings": 12288, "rope_theta": 5e5, "rope_scaling": scaling}
+    model = on_meta_device(old)
+    new, expected = model.config.to_dict(), transformers_rotary(model)
+    assert "rope_parameters" in new and "rope_theta" not in new
+    for raw in (old, new):
+        rotary = parse_config(raw).rotary
+        assert rotary.frequencies.dtype == np.float32
+        np.testing.assert_allclose(rotary.frequencies, expected.inv_freq, rtol=1e-6)
+        assert rotary.scale == pytest.approx(expected.attention_scaling)
+
+
+@pytest.mark.parametrize(("stated", "usable"), [(4096, 16384), (16384, 16384), (20000, 20000)])
+def test_yarn_extends_the_context(stated, usable):
+    assert parse_config(LLAMA | {"max_position_embeddings": stated, "rope_scaling": YARN}).max_positions == usable
+
+
+WINDOW = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"model_type": "gpt2"}, "model_type"),
+        ({"model_type": None}, "model_type"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"alibi": True}, "alibi"),
+        ({"is_causal": False}, "is_causal"),
+        (WINDOW, "sliding_window"),
+        (WINDOW | {"max_window_layers": 2, "layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+        ({"model_type": "llama", "sliding_window": 64}, "sliding_window"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type"),
+        ({"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor"),
+        ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "rope_scaling.high_freq_factor"),
+        ({"rope_scaling": "yarn"}, "rope_scaling"),
+        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1, 2, 2]}}, "mrope_section"),
+        ({"rope_parameters": {"rope_theta": 1e4}}, "rope_parameters.rope_theta"),
+        ({"rope_scaling_type": "ntk", "rope_scaling_factor": 2.0}, "rope_scaling_type"),
+        ({"rope_scaling": YARN, "paddlenlp_version": "3.0.0b4"}, "rope_scaling.rope_type"),
+        ({"use_long_sequence_strategies": True}, "use_long_sequence_strategies"),
+        ({"quantization_config": {"load_in_4bit": True}}, "quantization_config"),
+        ({"quantization_config": {"weight_quantize_algo": "nf4"}}, "quantization_config"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"vocab_size": "1100"}, "vocab_size"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"intermediate_size": True}, "intermediate_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"head_dim": 7}, "head_dim"),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"rope_theta": 0}, "rope_theta"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings"),
+    ],
+)
+def test_a_field_that_is_wrong_or_not_implemented_is_refused_by_name(change, field):
+    with pytest.raises(RolloutError, match=re.escape(field)):
+        parse_config(QWEN | change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        WINDOW | {"use_sliding_window": False},
+        WINDOW | {"sliding_window": 512},
+        WINDOW | {"sliding_window": None},
+        WINDOW | {"max_window_layers": 2},
+        WINDOW | {"layer_types": ["full_attention"] * 2},
+        {"quantization_config": {"weight_quantize_algo": None, "weight_blocksize": 64}},
+        {"rope_scaling_type": None, "rope_scaling_factor": 1.0, "alibi": False, "rope_scaling": None},
+    ],
+)
+def test_a_feature_that_changes_nothing_is_accepted(change):
+    assert parse_config(QWEN | change).max_positions == 512
+
+
+@pytest.fixture
+def tokenizer():
+    words = Tokenizer(WordLevel({word: index for index, word in enumerate(["?", "a", "b", "c", "d", "end"])}, "?"))
+    words.pre_tokenizer = Whitespace()
+    fast = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", pad_token="?")
+    fast("a b c", truncation=True, padding="max_length", max_length=2)
+    return fast
+
+
+@pytest.fixture
+def folder(tmp_path, tokenizer):
+    model = tiny_model("llama")
+    model.generation_config.eos_token_id = [2, 9]
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "load", [str, lambda path: path, AutoConfig.from_pretrained, AutoModelForCausalLM.from_pretrained]
+)
+def test_tokenizer_and_end_tokens_come_from_where_the_model_did(folder, load):
+    origin = read_model(load(folder))
+    assert origin.eos_token_ids == (2, 9, 5)
+    assert origin.tokenizer.encode("a b c").ids == [1, 2, 3]
+    assert origin.dtype == "bfloat16"
+
+
+def test_a_model_whose_folder_is_gone_has_no_tokenizer(folder):
+    config = AutoConfig.from_pretrained(folder)
+    config.name_or_path = folder / "moved"
+    with pytest.warns(UserWarning, match="moved"):
+        assert read_model(config).tokenizer is None
+
+
+def test_a_given_tokenizer_is_copied_without_its_truncation(tokenizer, folder):
+    for given, ends in ((tokenizer, (2, 5)), (tokenizer.backend_tokenizer, (2,)), (folder, (2, 5))):
+        origin = read_model(LLAMA, given)
+        assert origin.tokenizer.encode("a b c").ids == [1, 2, 3]
+        assert origin.tokenizer.encode("a").ids == [1]
+        assert origin.eos_token_ids == ends
+    assert tokenizer.backend_tokenizer.truncation["max_length"] == 2
+
+
+def test_given_end_tokens_replace_the_saved_ones(folder):
+    assert read_model(folder, eos_token_ids=np.array([7, 7, 8])).eos_token_ids == (7, 8)
+    assert read_model(folder, eos_token_ids=[]).eos_token_ids == ()
+    assert read_model(LLAMA | {"eos_token_id": 151643}).eos_token_ids == ()
+    for wrong in ([211], [-1], "</s>", [2.0]):
+        with pytest.raises(RolloutError, match="eos_token_ids"):
+            read_model(folder, eos_token_ids=wrong)
+
+
+def test_a_wrapped_model_gives_its_matrices_dtype_and_is_not_kept():
+    model = tiny_model("llama").half()
+    model.model.norm.float()
+    origin, alive = read_model(torch.nn.DataParallel(model)), weakref.ref(model)
+    del model
+    gc.collect()
+    assert (origin.dtype, origin.device, origin.tokenizer, alive()) == ("float16", CPU, None, None)
+
+
+def test_a_model_without_memory_still_gives_its_config():
+    origin = read_model(on_meta_device(LLAMA))
+    assert (origin.config.vocab_size, origin.device) == (211, None)
+
+
+def test_a_hub_id_gives_config_and_tokenizer():
+    origin = read_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert origin.config.layers == 30
+    assert origin.eos_token_ids == (origin.tokenizer.token_to_id("<|im_end|>"),)
+
+
+@pytest.mark.parametrize("read", [read_model, checkpoint_folder, lambda where: read_model(LLAMA, where)])
+def test_a_missing_folder_is_called_that(tmp_path, read):
+    for where in (tmp_path / "gone", str(tmp_path / "gone"), "./runs/gone"):
+        with pytest.raises(RolloutError, match=r"gone' is not a folder$"):
+            read(where)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "tokenizer.json"])
+def test_a_truncated_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:40])
+    with pytest.raises(RolloutError, match=f"/{name}"):
+        read_model(folder)
+
+
+def test_arguments_of_the_wrong_kind_are_refused(tmp_path):
+    for arguments, message in (
+        ((tmp_path,), "no config.json"),
+        ((None,), "not NoneType"),
+        ((torch.nn.Linear(1, 1),), "Linear has no config"),
+        ((LLAMA, tmp_path), "no tokenizer.json"),
+        ((LLAMA, object()), "fast tokenizer"),
+    ):
+        with pytest.raises(RolloutError, match=message):
+            read_model(*arguments)
