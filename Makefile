@@ -1,0 +1,55 @@
+# Each target makes the environment that it needs, in a .venv-* folder.
+
+PYTHON ?= python3
+INSTALL = -m pip install --quiet --no-compile
+PADDLE = paddlepaddle==3.3.1
+
+.PHONY: demo demo-gpu test test-torch test-paddlenlp test-wheel lint
+
+demo: .venv-paddlenlp/ready
+	.venv-paddlenlp/bin/python examples/grpo.py
+
+# Installs into the environment of $(PYTHON), beside the paddlepaddle-gpu that is already there.
+demo-gpu:
+	$(PYTHON) $(INSTALL) --editable '.[cuda,paddlenlp]' matplotlib
+	$(PYTHON) examples/grpo.py
+
+test: test-torch test-paddlenlp test-wheel
+
+test-torch: .venv-torch/ready
+	.venv-torch/bin/python -m pytest -q
+
+test-paddlenlp: .venv-paddlenlp/ready
+	.venv-paddlenlp/bin/python -m pytest -q tests/paddlenlp
+
+# The environment holds only what the wheel asks for, so a missing dependency shows.
+test-wheel: .venv-wheel/ready
+	rm -rf build dist
+	.venv-wheel/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
+	.venv-wheel/bin/python -m pip uninstall --quiet --yes rollout
+	.venv-wheel/bin/python $(INSTALL) "$$(echo dist/*.whl)[paddle]" $(PADDLE)
+	cd / && "$(CURDIR)/.venv-wheel/bin/python" -I "$(CURDIR)/tests/check_wheel.py"
+	cd / && "$(CURDIR)/.venv-wheel/bin/rollout-bench" --help > /dev/null
+
+lint: .venv-torch/ready
+	.venv-torch/bin/ruff check
+	.venv-torch/bin/ruff format --check
+	.venv-torch/bin/mypy
+
+# PaddleNLP and transformers 5 need different versions of tokenizers, so they cannot share an environment.
+.venv-paddlenlp/ready: setup.cfg Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --editable '.[paddlenlp]' $(PADDLE) matplotlib pytest
+	touch $@
+
+# Triton goes in last, because PyTorch's CUDA builds pin a version of their own. Its interpreter fails on NumPy 2.4.
+.venv-torch/ready: setup.cfg Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) torch==2.13.0 transformers==5.17.0 trl==1.16.0 numpy==2.3.5 \
+		cuda-bindings nvmath-python pytest mypy==2.5.0 ruff==0.17.8
+	$(@D)/bin/python $(INSTALL) triton==3.6.0
+	touch $@
+
+.venv-wheel/ready: setup.cfg Makefile
+	$(PYTHON) -m venv --clear $(@D)
+	touch $@
