@@ -14,6 +14,7 @@ from rollout_kernels.paddle.place import Place
 RUN_TOKENS = 64  # longer spans are cut, which bounds their scores and skips most of what a causal mask hides
 SHORT_CONTEXT = 32  # up to here, padding costs less than another size class
 MASKED = np.float32(-1e30)
+FAINTEST = -60.0  # on the CPU, `exp` of much less is not zero but denormal, which makes products crawl
 
 
 class Runs(NamedTuple):
@@ -56,27 +57,30 @@ class Attention:
         spec = self._spec
         group = spec.heads // spec.kv_heads
         queries = queries.reshape([-1, group * spec.head_dim]) * spec.head_dim**-0.5
-        parts = [self._attend(tile, queries, cache) for tile in self._tiles]
-        outputs = paddle.concat([output.reshape([-1, group, spec.head_dim]) for output, _ in parts])
+        parts = zip(*(self._attend(tile, queries, cache) for tile in self._tiles), strict=True)
+        outputs, tops, sums = (paddle.concat(part).reshape([self._result_rows, group, -1]) for part in parts)
         result = outputs.gather(self._own)
+        total = sums.gather(self._own)
         if self._shared is not None:
-            log_sums = paddle.concat([log_sum.reshape([-1, group, 1]) for _, log_sum in parts if log_sum is not None])
-            share = paddle.nn.functional.sigmoid(log_sums.gather(self._shared) - log_sums.gather(self._own))
-            result += (outputs.gather(self._shared) - result) * share
-        return result.reshape([-1, spec.heads * spec.head_dim])
+            own_top, shared_top = tops.gather(self._own), tops.gather(self._shared)
+            top = own_top.maximum(shared_top)
+            own_scale, shared_scale = (own_top - top).exp(), (shared_top - top).exp()
+            result = result * own_scale + outputs.gather(self._shared) * shared_scale
+            total = total * own_scale + sums.gather(self._shared) * shared_scale
+        return (result * total.reciprocal()).reshape([-1, spec.heads * spec.head_dim])
 
-    def _attend(self, tile: Tile, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tile's outputs and, if there is anything to merge, the log-sum-exp of their scores."""
+    def _attend(self, tile: Tile, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each query: the weighted sum of values, the score that has weight 1, and the sum of the weights."""
         kv_heads, head_dim = self._spec.kv_heads, self._spec.head_dim
         runs, rows, keys = tile.mask.shape
         queries = queries.gather(tile.query_rows).reshape([kv_heads, runs, rows, head_dim])
         heads = cache.gather(tile.cache_slots).astype("float32").reshape([runs, keys, 2 * kv_heads, head_dim])
         heads = heads.transpose([2, 0, 1, 3])
         scores = self._place.matmul(queries, heads[:kv_heads], transpose=True) + tile.mask
-        weights = paddle.nn.functional.softmax(scores)
+        top = scores.max(-1, keepdim=True)
+        weights = (scores - top).clip(min=FAINTEST).exp()
         output = self._place.matmul(weights, heads[kv_heads:])
-        # Any score less its weight's logarithm is the log-sum-exp, and Paddle's own op for it is ten times slower.
-        return output, None if self._shared is None else scores.max(-1) - weights.max(-1).log()
+        return output.flatten(), top.flatten(), weights.sum(-1).flatten()
 
     def _plan(self, spans: Spans, page_table: Ints, result_rows: np.ndarray, causal: bool) -> None:
         """Add tiles for the spans, and note in `result_rows` where each of their tokens and heads comes out."""

@@ -45,7 +45,8 @@ class PaddleBackend:
             raise MemoryError(f"the weights need {size:,} bytes, but max_memory is {self._max_memory:,}")
         if not self._place.has_room(size):
             raise MemoryError(f"the weights need {size:,} bytes, more than {self._device} has free")
-        self._weights = {weight: self._place.empty(weight.shape, self._spec.dtype) for weight in self._spec.weights}
+        tensors = self._place.empty([weight.shape for weight in self._spec.weights], self._spec.dtype)
+        self._weights = dict(zip(self._spec.weights, tensors, strict=True))
 
     def write_weights(self, tensors: Sequence[Any], copies: Sequence[Copy]) -> list[Copy]:
         def holds(copy: Copy) -> bool:
@@ -54,7 +55,7 @@ class PaddleBackend:
                 return copy_on_host(tensor, copy, weight)
             return copy_on_device(tensor, copy, weight, self._place)
 
-        with _without_autocast():
+        with _plain_arithmetic():
             return [copy for copy in sorted(copies, key=lambda copy: copy.verify) if not holds(copy)]
 
     def acquire_workspace(self) -> None:
@@ -69,13 +70,13 @@ class PaddleBackend:
         while extra and not self._place.has_room(extra * page_bytes + held * page_bytes // self._spec.layers):
             extra //= 2
         if extra:
-            with _without_autocast():
+            with _plain_arithmetic():
                 self._resize_cache(held + extra)
         return self._pages
 
     def run(self, batch: Batch) -> Callable[[], Drawn | None]:
         token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.seats], batch.token_ids)
-        with _without_autocast():
+        with _plain_arithmetic():
             step = Step(self._spec, self._place, self._weights, self._cache, batch, token_ids)
             self._spec.forward(step)
         if batch.sampling is None:
@@ -111,7 +112,7 @@ class PaddleBackend:
     def _resize_cache(self, pages: int) -> None:
         used = self._pages * PAGE_SIZE
         for layer in range(self._spec.layers):
-            larger = self._place.empty((pages * PAGE_SIZE, self._slot_width), self._spec.dtype)
+            (larger,) = self._place.empty([(pages * PAGE_SIZE, self._slot_width)], self._spec.dtype)
             if used:
                 larger[:used] = self._cache[layer][:used]
             self._cache[layer : layer + 1] = [larger]
@@ -119,11 +120,13 @@ class PaddleBackend:
 
 
 @contextmanager
-def _without_autocast() -> Iterator[None]:
-    """Not `auto_cast(enable=False)`, which overwrites the trainer's AMP dtype and registers a backward hook."""
+def _plain_arithmetic() -> Iterator[None]:
+    """Suspends the trainer's autocast, and NumPy's complaints about non-finite values, which results report."""
+    # Not `auto_cast(enable=False)`, which overwrites the trainer's AMP dtype and registers a backward hook.
     state = paddle.base.core._get_amp_attrs()
     level, state._amp_level = state._amp_level, paddle.base.core.AmpLevel.O0
     try:
-        yield
+        with np.errstate(all="ignore"):
+            yield
     finally:
         state._amp_level = level

@@ -6,6 +6,8 @@ them only here, and elsewhere uses only ops that run where their inputs are.
 
 import math
 import mmap
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from rollout_kernels.frameworks import imported_frameworks
 from rollout_kernels.frameworks import paddle as paddle_framework
 
 HEADROOM_BYTES = 1 << 30  # left free for a step's activations
+FEW_ROWS = 32  # up to here, OpenBLAS is quicker with the weights on the left, if the result is cheap to transpose
 
 
 class Place:
@@ -31,8 +34,9 @@ class Place:
     def upload(self, array: np.ndarray) -> Tensor:
         return paddle.to_tensor(array, place=self._place)
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
-        return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), self._place)  # `paddle.empty` takes no place
+    def empty(self, shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Tensor]:
+        """Tensors of garbage, to be dropped together. `paddle.empty` takes no place in Paddle 3.0."""
+        return [paddle._C_ops.empty(list(shape), getattr(paddle, dtype), self._place) for shape in shapes]
 
     def move(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._place)
@@ -43,7 +47,7 @@ class Place:
             if framework is not paddle_framework:
                 framework.empty_cache(self._ordinal)
         try:
-            self.empty(((size + HEADROOM_BYTES) // 4096, 1024), "float32")
+            self.empty([((size + HEADROOM_BYTES) // 4096, 1024)], "float32")
         except MemoryError:
             return False
         return True
@@ -62,10 +66,14 @@ class Host(Place):
     def __init__(self) -> None:
         super().__init__(paddle.CPUPlace())
 
-    def empty(self, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def empty(self, shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Tensor]:
         # A mapping goes back to the system when it is dropped, where malloc would keep it.
-        memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
-        return self._share(np.ndarray(shape, dtype, memory))
+        ends = np.cumsum([math.prod(shape) for shape in shapes])
+        memory = mmap.mmap(-1, ends[-1] * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # not every system has huge pages, which fill several times faster
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        parts = np.split(np.frombuffer(memory, dtype), ends[:-1])
+        return [self._share(part.reshape(shape)) for part, shape in zip(parts, shapes, strict=True)]
 
     def has_room(self, size: int) -> bool:
         return size + HEADROOM_BYTES <= free_host_bytes()
@@ -75,12 +83,19 @@ class Host(Place):
 
     def matmul(self, left: Tensor, right: Tensor, transpose: bool = False) -> Tensor:
         # Paddle's BLAS is several times slower than NumPy's unless process-wide settings are changed.
-        first, second = np.from_dlpack(left), np.from_dlpack(right)  # type: ignore[arg-type]
-        with np.errstate(all="ignore"):
-            return self._share(np.matmul(first, second.swapaxes(-1, -2) if transpose else second, order="C"))
+        first, second = _array(left), _array(right)
+        if transpose:
+            second = second.swapaxes(-1, -2)
+        if first.ndim == 2 and len(first) <= FEW_ROWS and 4 * len(first) * second.shape[1] <= self.tile_bytes:
+            return self._share(np.ascontiguousarray((second.T @ first.T).T))
+        return self._share(np.matmul(first, second, order="C"))
 
     def _share(self, array: np.ndarray) -> Tensor:
         return Tensor(value=array, place=self._place, zero_copy=True)  # type: ignore[call-overload]
+
+
+def _array(tensor: Any) -> np.ndarray:
+    return np.from_dlpack(tensor)
 
 
 def open_place(device: Device, dtype: str) -> Place:

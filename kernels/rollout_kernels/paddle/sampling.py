@@ -28,7 +28,7 @@ class Sampler:
         rows, vocab_size = logits.shape
         count = max(1, self._place.tile_bytes // (4 * vocab_size))
         tiles = (slice(first, min(first + count, rows)) for first in range(0, rows, count))
-        parts = [self._draw(logits[tile], Sampling(*(field[tile] for field in sampling)), id_lists) for tile in tiles]
+        parts = [self._draw(logits[tile], Sampling._make(field[tile] for field in sampling), id_lists) for tile in tiles]
         return Drawn(*(np.concatenate(field) for field in zip(*parts, strict=True)))
 
     def _draw(self, logits: Tensor, sampling: Sampling, id_lists: Ints) -> Drawn:
@@ -46,7 +46,7 @@ class Sampler:
 
         # Only the likeliest tokens of a greedy row are left, and draws of zero take the first.
         tokens, kept = self._pick(mass, sampling.block_draw * ~greedy, sampling.token_draw * ~greedy)
-        total = kept if mass is all_mass else self._blocks(all_mass).sum(-1).numpy().sum(-1, np.float64)
+        total = kept if mass is all_mass else self._total(all_mass)
         logprobs = self._take(scores, tokens) - np.log(total)
         sampling_logprobs = np.where(greedy, 0, self._take(allowed, tokens) - np.log(kept))
         token_ids = np.where(finite, tokens, BROKEN)
@@ -79,7 +79,7 @@ class Sampler:
 
         rows = np.flatnonzero(random & (sampling.top_p < 1))
         if len(rows):
-            wanted = sampling.top_p * self._keep(scores, mass, floors).sum(-1).numpy().astype(np.float64)
+            wanted = sampling.top_p * self._total(self._keep(scores, mass, floors))
         # Most nuclei are small, so look at a few tokens first and sort further only for rows that need it.
         count = NUCLEUS_GUESS
         while len(rows):
@@ -90,8 +90,7 @@ class Sampler:
             rows = rows[~found & (count < self._vocab_limit)]
             count *= 16
 
-        with np.errstate(divide="ignore"):
-            floors = np.maximum(floors, np.log(sampling.min_p))
+        floors = np.maximum(floors, np.log(sampling.min_p))
         return self._keep(scores, mass, floors) if always or (floors > LOWEST).any() else mass
 
     def _pick(self, mass: Tensor, block_draw: np.ndarray, token_draw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -102,6 +101,10 @@ class Sampler:
         chosen = self._place.upload(np.arange(len(block)) * block_mass.shape[1] + block)
         token = _first_beyond(blocks.reshape([-1, SAMPLING_BLOCK]).gather(chosen).numpy(), token_draw)
         return block * SAMPLING_BLOCK + token, block_mass.sum(-1, np.float64)
+
+    def _total(self, mass: Tensor) -> np.ndarray:
+        """By blocks, because one float32 sum over a vocabulary loses the small terms."""
+        return self._blocks(mass).sum(-1).numpy().sum(-1, np.float64)
 
     def _blocks(self, mass: Tensor) -> Tensor:
         rows, width = mass.shape

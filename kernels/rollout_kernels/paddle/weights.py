@@ -1,4 +1,4 @@
-"""Copying a trainer's tensors into the weights. Each function says whether the copy held: see `Copy`."""
+"""Copying a trainer's tensors into the weights. A copy returns False if it fails as `write_weights` defines it."""
 
 from typing import Any
 
@@ -22,13 +22,12 @@ def copy_on_host(tensor: Any, copy: Copy, weight: Tensor) -> bool:
     source = (source.T if copy.transposed else source)[copy.source_row : copy.source_row + copy.rows]
     target = target_view.numpy()[copy.target_row : copy.target_row + copy.rows]
     rows = STRIP_ROWS if target.ndim > 1 else copy.rows
-    with np.errstate(all="ignore"):
-        for first in range(0, copy.rows, rows):
-            values, strip = source[first : first + rows], target[first : first + rows]
-            if not copy.verify:
-                strip[...] = values
-            if not (strip == values.astype(strip.dtype, copy=False) if copy.verify else np.isfinite(strip)).all():
-                return False
+    for first in range(0, copy.rows, rows):
+        values, strip = source[first : first + rows], target[first : first + rows]
+        if not copy.verify:
+            strip[...] = values
+        if not (strip == values.astype(strip.dtype, copy=False) if copy.verify else np.isfinite(strip)).all():
+            return False
     return True
 
 
