@@ -27,8 +27,10 @@ class Sampler:
     def draw(self, logits: Tensor, sampling: Sampling, id_lists: Ints) -> Drawn:
         rows, vocab_size = logits.shape
         count = max(1, self._place.tile_bytes // (4 * vocab_size))
-        tiles = (slice(first, min(first + count, rows)) for first in range(0, rows, count))
-        parts = [self._draw(logits[tile], Sampling._make(field[tile] for field in sampling), id_lists) for tile in tiles]
+        parts = []
+        for first in range(0, rows, count):
+            tile = slice(first, min(first + count, rows))
+            parts.append(self._draw(logits[tile], Sampling._make(field[tile] for field in sampling), id_lists))
         return Drawn(*(np.concatenate(field) for field in zip(*parts, strict=True)))
 
     def _draw(self, logits: Tensor, sampling: Sampling, id_lists: Ints) -> Drawn:
