@@ -8,7 +8,7 @@ import numpy as np
 
 from rollout.errors import RequestError
 from rollout_kernels.batch import Ints
-from rollout_kernels.frameworks import framework_of
+from rollout_kernels.frameworks import on_host
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -22,7 +22,7 @@ def read_prompts(prompts: Any, attention_mask: Any, tokenizer: "Tokenizer | None
     if isinstance(prompts, Mapping):
         prompts, own_mask = _unpack("prompts", prompts)
         attention_mask = own_mask if attention_mask is None else attention_mask
-    prompts, attention_mask = _on_host(prompts), _on_host(attention_mask)
+    prompts, attention_mask = on_host(prompts), on_host(attention_mask)
     if isinstance(prompts, np.ndarray) and prompts.ndim == 2 and len(prompts) and attention_mask is None:
         raise RequestError(
             "prompts is a 2-D array, which does not show its padding: pass attention_mask, or a list of unpadded rows"
@@ -71,11 +71,6 @@ def _unpack(name: str, encoding: Mapping[str, Any]) -> tuple[Any, Any]:
     return encoding["input_ids"], encoding.get("attention_mask")
 
 
-def _on_host(value: Any) -> Any:
-    framework = framework_of(value)
-    return framework.to_numpy(value) if framework and framework.is_tensor(value) else value
-
-
 def _rows(name: str, value: Any) -> list[Any]:
     if isinstance(value, bytes | Set) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
         raise RequestError(f"{name} must be a list or an array, not {type(value).__name__}")
@@ -85,7 +80,7 @@ def _rows(name: str, value: Any) -> list[Any]:
 def _vector(name: str, value: Any, kinds: str) -> np.ndarray:
     problem = f"{name} must be a flat list of integers"
     try:
-        array = np.asarray(_on_host(value))
+        array = np.asarray(on_host(value))
     except (ValueError, TypeError) as error:
         raise RequestError(f"{problem}: {error}") from error
     if array.ndim == 2 and len(array) == 1:  # a tokenizer's batch of one

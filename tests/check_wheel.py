@@ -9,7 +9,12 @@ import numpy as np
 import rollout
 
 CHECKOUT = Path(__file__).parents[1]
-PACKAGES = {"rollout": "rollout", "rollout_kernels": "kernels/rollout_kernels", "rollout_examples": "examples"}
+PACKAGES = {
+    "rollout": "rollout",
+    "rollout_kernels": "kernels/rollout_kernels",
+    "rollout_examples": "examples",
+    "rollout_trainers": "trainers_integration",
+}
 
 assert Path(rollout.__file__).is_relative_to(sys.prefix), rollout.__file__
 assert not {"paddle", "torch", "triton"} & set(sys.modules), "importing rollout must import no framework"

@@ -10,10 +10,13 @@ def random_prompts(lengths, vocab_size=100, seed=0):
 
 
 def logprob_errors(model, samples):
+    """`model` may be a dict by version."""
     errors = []
     for sample in samples:
-        reference = reference_logprobs(model, sample.prompt_ids, sample.token_ids, sample.params.temperature or 1.0)
-        errors.append(sample.logprobs - reference[np.arange(len(reference)), sample.token_ids])
+        for version in np.unique(sample.versions):
+            policy = model[version] if isinstance(model, dict) else model
+            rows = reference_logprobs(policy, sample.prompt_ids, sample.token_ids, sample.params.temperature or 1.0)
+            errors.append((sample.logprobs - rows[np.arange(len(rows)), sample.token_ids])[sample.versions == version])
     return np.abs(np.concatenate(errors))
 
 

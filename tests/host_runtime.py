@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
 from rollout_kernels.cuda.runtime import Chip, Pointer, Product
-from rollout_kernels.frameworks.views import FLOAT_DTYPES
+from rollout_kernels.frameworks.views import numpy_dtype
 
 CHIP = Chip(
     capability=80, multiprocessors=1, shared_memory=160 << 10, l2_bytes=1 << 20, memory=4 << 30, granularity=4096
@@ -90,7 +90,8 @@ class HostRuntime:
                 inputs = _matrix(step.inputs, step.rows, step.depth).astype(np.float32, copy=False)
                 weight = _matrix(step.weight, step.width, step.depth).astype(np.float32, copy=False)
                 with np.errstate(all="ignore"):
-                    _matrix(step.out, step.rows, step.width)[:] = inputs @ weight.T
+                    out = _matrix(step.out, step.rows, step.width)
+                    out[:] = inputs @ weight.T + (out if step.add else 0)
             else:
                 with np.errstate(all="ignore"):
                     step.kernel[step.grid](*map(_argument, step.args), **step.constants, PDL=False)
@@ -106,7 +107,7 @@ class HostRuntime:
 
 
 def _matrix(pointer, *shape):
-    dtype = FLOAT_DTYPES[pointer.dtype]
+    dtype = numpy_dtype(pointer.dtype)
     memory = (ctypes.c_char * (shape[0] * shape[1] * dtype.itemsize)).from_address(pointer.address)
     return np.ndarray(shape, dtype, memory)
 

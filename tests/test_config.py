@@ -8,6 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from tiny import FAMILIES, tiny_model
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
@@ -18,7 +19,6 @@ from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
 from rollout_kernels.device import CPU
-from tiny import FAMILIES, tiny_model
 
 LLAMA, QWEN = FAMILIES["llama"], FAMILIES["qwen2"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}

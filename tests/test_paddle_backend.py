@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tiny import FAMILIES, reference_logprobs, tiny_model
 
 from rollout import DeviceMemoryError, RolloutEngine, RolloutError, SamplingParams, WeightsError
-from tiny import FAMILIES, reference_logprobs, tiny_model
 
 paddle = pytest.importorskip("paddle")
 

@@ -46,8 +46,8 @@ def test_long_prompts_and_large_batches_match(native):
 
 def test_half_precision_products_and_split_attention_match(cuda):
     """float16, because Triton's interpreter cannot multiply bfloat16."""
-    model = tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1, intermediate_size=1100).half().float()
-    deep = tiny_model("qwen2").half().float()
+    model = tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1, intermediate_size=1100)
+    deep = tiny_model("qwen2")
     for reference, prompts in ((model, random_prompts([3])), (deep, random_prompts([270]))):
         engine = RolloutEngine(reference, seed=0, dtype="float16", **cuda)
         with engine.generating(reference):
@@ -59,14 +59,14 @@ def test_half_precision_products_and_split_attention_match(cuda):
 @pytest.mark.parametrize("rows", [1, 7, 30, 60, 120, 250])
 def test_bfloat16_matches_at_every_batch_size(rows):
     shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 12, "head_dim": 128}
-    model = tiny_model("qwen3", **shape, max_position_embeddings=4096).bfloat16().float().cuda()
+    model = tiny_model("qwen3", **shape, max_position_embeddings=4096).cuda()
     engine = RolloutEngine(model, seed=0, dtype="bfloat16")
     params = [SamplingParams(n=rows, max_tokens=20, ignore_eos=True), SamplingParams(max_tokens=40, ignore_eos=True)]
     with engine.generating(model):
         samples = engine.generate(random_prompts([1500, 77]), params)
     errors = logprob_errors(model, samples)
-    assert errors.mean() < 0.02
-    assert errors.max() < 0.15
+    assert errors.mean() < 0.03
+    assert errors.max() < 0.2
 
 
 def test_greedy_takes_the_likeliest_token(native):

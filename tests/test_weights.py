@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
+from tiny import FAMILIES, reference_logprobs, tiny_model
 
 from rollout import RolloutEngine, SamplingParams, WeightsError
-from tiny import FAMILIES, reference_logprobs, tiny_model
 
 paddle = pytest.importorskip("paddle")
 

@@ -77,7 +77,8 @@ class Seats:
             job = self.jobs[seat]
             own = self._page_table[seat, len(job.group.pages) :][: pages_for(int(self._planned[seat]))]
             new = np.arange(len(job.tokens), self._drawn[seat])
-            job.tokens = np.concatenate([job.tokens, self._tokens[own[new // PAGE_SIZE] * PAGE_SIZE + new % PAGE_SIZE]])
+            drawn = self._tokens[own[new // PAGE_SIZE] * PAGE_SIZE + new % PAGE_SIZE]
+            job.tokens = np.concatenate([job.tokens, drawn]) if len(job.tokens) else drawn
             left.append((job, own.tolist()))
             self.vacant.append(seat)
             del self.jobs[seat]

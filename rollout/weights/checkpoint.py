@@ -9,7 +9,7 @@ import numpy as np
 from rollout.errors import RolloutError, WeightsError
 from rollout.models.files import read_json
 from rollout.weights.sources import Entry
-from rollout_kernels.frameworks.views import FLOAT_DTYPES
+from rollout_kernels.frameworks.views import numpy_dtype
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -24,7 +24,8 @@ class Stored(NamedTuple):
     file: Any
 
     def read(self) -> np.ndarray:
-        return self.file.get_tensor(self.entry.name).view(FLOAT_DTYPES[self.entry.dtype])
+        dtype = numpy_dtype(self.entry.dtype)  # first, because safetensors needs NumPy to know bfloat16
+        return self.file.get_tensor(self.entry.name).view(dtype)
 
 
 def open_checkpoint(path: Path, stack: ExitStack) -> list[Stored]:

@@ -7,7 +7,7 @@ from rollout.errors import WeightsError
 from rollout.weights.names import HEAD, PADDLENLP_PREFIXES, Role, Target, is_rotary_buffer, plain_name
 from rollout.weights.sources import Entry
 from rollout_kernels.backend import Copy
-from rollout_kernels.frameworks.views import FLOAT_DTYPES
+from rollout_kernels.frameworks.views import FLOAT_BYTES
 
 LAYOUTS = ("paddle", "torch")
 _ASK_FOR_LAYOUT = 'pass layout="paddle" if linear weights are [in, out], or layout="torch" if they are [out, in]'
@@ -44,8 +44,8 @@ class Planner:
 
     def copies(self, entry: Entry, source: int) -> list[Copy]:
         target = self._targets[plain_name(entry.name)]
-        if entry.dtype not in FLOAT_DTYPES:
-            raise WeightsError(f"{entry.name} has dtype {entry.dtype}, not one of {', '.join(FLOAT_DTYPES)}")
+        if entry.dtype not in FLOAT_BYTES:
+            raise WeightsError(f"{entry.name} has dtype {entry.dtype}, not one of {', '.join(FLOAT_BYTES)}")
         transposed = self._is_transposed(entry, target)
         if target.interleaved and self._layout_of(entry) != "paddle":
             raise WeightsError(

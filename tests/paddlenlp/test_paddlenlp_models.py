@@ -4,10 +4,10 @@ import numpy as np
 import paddle
 import pytest
 from paddlenlp.transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Qwen2Config, Qwen2ForCausalLM
+from tiny import FAMILIES, large_weights
 
 from rollout import RolloutEngine, RolloutError, SamplingParams
 from rollout.models.origin import checkpoint_folder
-from tiny import FAMILIES, large_weights
 
 CLASSES = {"llama": (LlamaConfig, LlamaForCausalLM), "qwen2": (Qwen2Config, Qwen2ForCausalLM)}
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}

@@ -17,7 +17,7 @@ from rollout_kernels.cuda.kernels.rows import scatter
 from rollout_kernels.cuda.memory import DeviceMemory
 from rollout_kernels.cuda.ops import CudaOps
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip, Launch, Program
-from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, Tuning
+from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
 from rollout_kernels.cuda.weights import WeightWriter
 from rollout_kernels.device import Device
 
@@ -141,7 +141,7 @@ class Gpu:
         """Everything is compiled and captured before the first step, so that no later one stalls."""
         steps = [StepInputs(self.work.inputs, self.tuning, rows, decoding=True) for rows in BUCKETS]
         programs = [self.program(step) for step in steps]
-        small = [rows for rows in BUCKETS if rows <= self.tuning.MOST_SKINNY_ROWS] + [PREFILL_TOKENS]
+        small = [rows for rows in BUCKETS if rows <= SKINNY_ROWS] + [PREFILL_TOKENS]
         prefills = [self.program(StepInputs(self.work.inputs, self.tuning, rows, decoding=False)) for rows in small]
         self.runtime.compile([*programs, *prefills, [self._scatter_pages(1)]])
         return [(step, self.runtime.capture(program)) for step, program in zip(steps, programs, strict=True)]

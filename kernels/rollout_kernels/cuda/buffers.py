@@ -4,9 +4,10 @@ from triton import next_power_of_2
 
 from rollout_kernels.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
 from rollout_kernels.cuda.inputs import StepInputs
+from rollout_kernels.cuda.kernels.cutoff import TILE_ROWS
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.cuda.runtime import ITEM_BYTES, PRODUCT_SCRATCH_BYTES, Pointer
-from rollout_kernels.cuda.tuning import BUCKETS, LOGIT_ROWS, PREFILL_TOKENS, Tuning
+from rollout_kernels.cuda.tuning import BUCKETS, LOGIT_ROWS, MOST_SPLITS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
 
 SEATS = BUCKETS[-1]
 PAGE_UPDATES = 1 << 16  # applied at a time
@@ -75,13 +76,13 @@ class Workspace:
 
         # A product's result, attention's partial results and the logits are never needed at once.
         parts = max(step.most_parts for step in steps if step.decoding)
-        product = widest * max(tokens * ITEM_BYTES[dtype], 4 * tuning.MOST_SPLITS * tuning.MOST_SKINNY_ROWS)
+        product = widest * max(tokens * ITEM_BYTES[dtype], 4 * MOST_SPLITS * SKINNY_ROWS)
         self.scratch = take("int8", max(product, 4 * parts * attention, 4 * LOGIT_ROWS * spec.vocab_size))
         self.log_masses = take("float32", parts, spec.heads)
 
-        self.blocks = max(next_power_of_2(-(-spec.vocab_limit // SAMPLING_BLOCK)), 8)
+        self.blocks = max(next_power_of_2(-(-spec.vocab_limit // SAMPLING_BLOCK)), 16)
         self.block_tops = take("float32", LOGIT_ROWS, self.blocks)
         self.block_masses = take("float32", LOGIT_ROWS, self.blocks)
-        self.block_lists = take("int32", LOGIT_ROWS, self.blocks)
+        self.gathered = take("float32", LOGIT_ROWS, TILE_ROWS.value, SAMPLING_BLOCK)
         self.banned = take("float32", LOGIT_ROWS, 2)
         self.size = layout.size

@@ -132,7 +132,7 @@ class DriverRuntime:
 
     def host_words(self, count: int) -> tuple[np.ndarray, Pointer]:
         address = int(self._own(cu.cuMemHostAlloc(4 * count, cu.CU_MEMHOSTALLOC_DEVICEMAP), cu.cuMemFreeHost))
-        words = np.frombuffer((ctypes.c_int32 * count).from_address(address), np.int32)
+        words = np.ctypeslib.as_array((ctypes.c_int32 * count).from_address(address))
         return words, Pointer(int(check(cu.cuMemHostGetDevicePointer(address, 0))), "int32")
 
     def upload(self, address: int, array: np.ndarray) -> None:
@@ -221,6 +221,12 @@ class DriverRuntime:
         function = check(cu.cuModuleGetFunction(module, binary.name.encode()))
         most_shared = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cu.cuFuncSetAttribute(function, most_shared, binary.metadata.shared))
+        # Kernels can share a multiprocessor only if they split its memory between L1 and shared in the same way.
+        check(
+            cu.cuFuncSetAttribute(
+                function, cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
+            )
+        )
         config = cu.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.metadata.num_warps, 1, 1
         config.sharedMemBytes, config.hStream = binary.metadata.shared, self._stream
@@ -232,14 +238,14 @@ class DriverRuntime:
         return function, config
 
     def _multiply(self, product: Product) -> None:
-        out, inputs, weight, rows, width, depth, scratch = product
+        out, inputs, weight, rows, width, depth, scratch, add = product
         cublas.set_workspace(self._cublas, scratch.address, PRODUCT_SCRATCH_BYTES)
         # cuBLAS is column-major, so this is out.T = weight @ inputs.T.
         cublas.gemm_ex(
             *(self._cublas, cublas.Operation.T, cublas.Operation.N, width, rows, depth, ctypes.addressof(_ONE)),
             *(weight.address, _CUBLAS_TYPES[weight.dtype], depth),
             *(inputs.address, _CUBLAS_TYPES[inputs.dtype], depth),
-            *(ctypes.addressof(_ZERO), out.address, _CUBLAS_TYPES[out.dtype], width),
+            *(ctypes.addressof(_ONE if add else _ZERO), out.address, _CUBLAS_TYPES[out.dtype], width),
             *(cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT),
         )
 

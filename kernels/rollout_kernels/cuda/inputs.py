@@ -4,13 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout_kernels.batch import PAGE_SIZE, Batch, Ints, Spans
+from rollout_kernels.batch import Batch, Ints, Spans
 from rollout_kernels.cuda.kernels.attention import ITEM_WIDTH
 from rollout_kernels.cuda.memory import round_up
 from rollout_kernels.cuda.runtime import Pointer
 from rollout_kernels.cuda.tuning import AttentionTile, Tuning
 
 PADDING = -2  # as a token id, it is treated like a finished seat's
+SHORTEST_PART = 256  # slots: a program's start and its merge cost about as much as reading these
+_SLACK = np.array([1, 1.15, 1.3, 1.5, 1.75, 2])
 
 
 class Fields(NamedTuple):
@@ -21,7 +23,6 @@ class Fields(NamedTuple):
     seats: Pointer
     cache_slots: Pointer
     first_parts: Pointer  # where the row's partial attention results start
-    part_counts: Pointer
     result_rows: Pointer
     temperature: Pointer
     top_p: Pointer
@@ -43,46 +44,51 @@ class StepInputs:
 
     def __init__(self, base: Pointer, tuning: Tuning, rows: int, decoding: bool) -> None:
         self.rows, self.decoding = rows, decoding
-        self.own_tile = tuning.own_attention(rows) if decoding else tuning.prefill_attention()
-        self.shared_tile = tuning.shared_attention(rows)
-        self._ratio = tuning.ratio
+        self.tile = tuning.partial_attention(rows) if decoding else tuning.prefill_attention()
+        self.last_tile = tuning.last_attention(rows)
+        self._tokens = self.tile.rows // tuning.ratio
         self._shape = len(Fields._fields) if decoding else 4, round_up(rows, 4)
         self.fields = Fields._make(
             base.plus(index * self._shape[1]).cast("float32" if name in _FLOAT_FIELDS else "int32")
             for index, name in enumerate(Fields._fields)
         )
-        self._own_at = self._shape[0] * self._shape[1]
-        self._shared_at = self._own_at + (1 + rows + self.own_tile.items) * ITEM_WIDTH.value
-        self.own_items, self.shared_items = base.plus(self._own_at), base.plus(self._shared_at)
-        self.most_words = self._shared_at + (1 + rows + self.shared_tile.items) * ITEM_WIDTH.value
-        self.most_parts = 2 * rows + self.own_tile.items + self.shared_tile.items * self.shared_tile.rows
-        self.prefill_items = rows  # as last packed
+        self._last_at = self._shape[0] * self._shape[1]
+        self._items_at = self._last_at + (1 + rows) * ITEM_WIDTH.value * decoding
+        self.last_items, self.items = base.plus(self._last_at), base.plus(self._items_at)
+        self.most_words = self._items_at + (1 + rows + self.tile.items + self.last_tile.items) * ITEM_WIDTH.value
+        self.most_parts = rows + self.last_tile.items + self.tile.items * self._tokens
+        self.item_count = rows  # as last packed
 
     def pack(self, batch: Batch, cache_slots: Ints, first_result: int) -> Ints:
         count = len(batch.token_ids)
         words = np.zeros(self.most_words, np.int32)
-        fields = words[: self._own_at].reshape(self._shape)
+        fields = words[: self._last_at].reshape(self._shape)
         fields[:4, :count] = batch.token_ids, batch.positions, batch.seats, cache_slots
         fields[0, count:] = PADDING
         if batch.sampling is None:
-            items = _causal_items(batch.spans, self.own_tile.rows // self._ratio)
-            self.prefill_items = len(items)
-            return words[: _write_items(words, self._own_at, items)]
+            items = _causal_items(batch.spans, self._tokens)
+        else:
+            items, last = self._decode_items(batch)
+            _write_items(words, self._last_at, last)
+            fields[4, :count] = last[:, 6].cumsum() - last[:, 6]
+            fields[5] = np.arange(first_result, first_result + self._shape[1])
+            fields[6:, :count] = [values.view(np.int32) for values in batch.sampling]
+        self.item_count = len(items)
+        return words[: _write_items(words, self._items_at, items)]
 
-        shared_parts = np.zeros(count, np.int32)
-        shared = np.zeros((0, 7), np.int32)
+    def _decode_items(self, batch: Batch) -> tuple[Ints, Ints]:
+        """The items that make partial results, and each row's last item, whose part number counts those."""
+        items, parts = _cut(np.array(batch.spans), self.last_tile)
+        shared = items[:0]
         if len(batch.shared.seat):
-            tiles = _token_tiles(np.array(batch.shared), self.shared_tile.rows // self._ratio)
-            shared, parts = _cut(tiles, self.shared_tile)
-            shared_parts[np.repeat(tiles[0], tiles[1]) + _ranks(tiles[1])] = np.repeat(parts, tiles[1])
-        own, own_parts = _cut(np.array(batch.spans), self.own_tile)
-        own[:, 6] += np.repeat(shared_parts, own_parts)
-        parts = shared_parts + own_parts
-        fields[4:6, :count] = parts.cumsum() - parts, parts
-        fields[6] = np.arange(first_result, first_result + self._shape[1])
-        fields[7:, :count] = [values.view(np.int32) for values in batch.sampling]
-        _write_items(words, self._own_at, own)
-        return words[: _write_items(words, self._shared_at, shared)]
+            tiles = _token_tiles(np.array(batch.shared), self._tokens)
+            shared, counts = _cut(tiles, self.tile)
+            shared_parts = np.zeros_like(parts)
+            shared_parts[np.repeat(tiles[0], tiles[1]) + _ranks(tiles[1])] = np.repeat(counts, tiles[1])
+            items[:, 6] += np.repeat(shared_parts, parts)
+        is_last = np.zeros(len(items), bool)
+        is_last[parts.cumsum() - 1] = True
+        return np.concatenate([shared, items[~is_last]]), items[is_last]
 
 
 def _ranks(counts: Ints) -> Ints:
@@ -110,8 +116,10 @@ def _causal_items(spans: Spans, tokens: int) -> Ints:
 def _cut(spans: Ints, tile: AttentionTile) -> tuple[Ints, Ints]:
     """Cut spans along their slots into even parts. Returns the items, and how many each span became."""
     lengths = spans[4] - spans[3]
-    longest = round_up(max(-(-int(lengths.sum()) // tile.items), tile.shortest), PAGE_SIZE)
-    sizes = -(-lengths // (-(-lengths // longest) * tile.slots)) * tile.slots
+    limits = np.maximum(lengths.sum() / tile.items * _SLACK, SHORTEST_PART)
+    options = np.ceil(lengths / limits[:, None]).astype(np.int32)
+    counts = options[np.argmax(options.sum(1) <= tile.items)]  # the finest that runs as one wave, if any does
+    sizes = -(-lengths // (counts * tile.slots)) * tile.slots
     counts = -(-lengths // sizes)
     items = np.empty((counts.sum(), 7), np.int32)
     items[:, :6], items[:, 6] = np.repeat(spans.T, counts, 0), _ranks(counts)

@@ -77,24 +77,27 @@ class CudaOps:
         return work.queries
 
     def attend(self, queries: Pointer, layer: int) -> Pointer:
-        spec, work, step = self.tuning.spec, self.work, self.step
+        work, step = self.work, self.step
         if not step.decoding:
-            self._attend(queries, layer, step.own_items, step.own_tile, step.prefill_items, alongside=False)
+            results = work.attended, None, None
+            self._attend(attention.attend, step.item_count, step.tile, layer, *results, step.items, queries)
             return work.attended
-        if step.rows > 1:
-            self._attend(queries, layer, step.shared_items, step.shared_tile, step.shared_tile.items, alongside=False)
-        self._attend(queries, layer, step.own_items, step.own_tile, step.rows + step.own_tile.items, step.rows > 1)
-        head_block, part_block = (1, 32) if step.rows <= 16 else (4, 8) if step.rows <= 128 else (8, 4)
-        self._launch(
-            attention.merge,
-            (step.rows, cdiv(spec.heads, head_block)),
-            *(work.attended, work.scratch.cast("float32"), work.log_masses),
-            *(step.fields.first_parts, step.fields.part_counts),
-            HEADS=spec.heads,
-            DIM=spec.head_dim,
-            DIM_BLOCK=self.tuning.dim_block,
-            HEAD_BLOCK=head_block,
-            PART_BLOCK=part_block,
+        parts = work.scratch.cast("float32"), work.log_masses, step.fields.first_parts
+        self._attend(attention.attend, step.tile.items, step.tile, layer, *parts, step.items, queries)
+        ratio_block = next_power_of_2(self.tuning.ratio)
+        self._attend(
+            *(
+                attention.attend_and_merge,
+                step.rows,
+                step.last_tile,
+                layer,
+                work.attended,
+                *parts,
+                step.last_items,
+                queries,
+            ),
+            RATIO_BLOCK=ratio_block,
+            PART_BLOCK=max(step.last_tile.merged_rows // ratio_block, 1),
         )
         return work.attended
 
@@ -111,7 +114,11 @@ class CudaOps:
         return out
 
     def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
-        return self._project(inputs, linear)
+        width, depth = linear.weight.shape
+        if self.tuning.product(self.step.rows, width, depth, splittable=True):
+            return self._project(inputs, linear)
+        self._multiply(self.work.residual, inputs, linear.weight, self.step.rows, None, add=True)
+        return Projected(None, self._pointer(linear.bias), 0)
 
     def sample(self, hidden: Projected, norm: Weight, head: Weight) -> None:
         spec, work = self.tuning.spec, self.work
@@ -139,13 +146,13 @@ class CudaOps:
             self._launch(
                 sampling.draw,
                 (count,),
-                *(self.results, work.last_tokens, logits, work.block_tops, work.block_masses, work.block_lists),
+                *(self.results, work.last_tokens, logits, work.block_tops, work.block_masses, work.gathered),
                 *(work.banned, work.id_lists, work.live.plus(first), fields.seats, fields.result_rows),
                 *(fields.temperature, fields.top_p, fields.min_p, fields.block_draw, fields.token_draw, fields.top_k),
                 *(fields.stop_start, fields.stop_end),
                 **vocabulary,
                 BLOCKS=work.blocks,
-                warps=8,
+                warps=SAMPLING_BLOCK // 32,  # a thread for each column of a block
             )
 
     def _norm(self, hidden: Projected, gain: Weight) -> Pointer:
@@ -170,13 +177,15 @@ class CudaOps:
         self._multiply(out, inputs, linear.weight, self.step.rows, tile)
         return Projected(out, self._pointer(linear.bias), tile.splits if tile else 1)
 
-    def _multiply(self, out: Pointer, inputs: Pointer, weight: Weight, count: int, tile: ProductTile | None) -> None:
+    def _multiply(
+        self, out: Pointer, inputs: Pointer, weight: Weight, count: int, tile: ProductTile | None, add: bool = False
+    ) -> None:
         if tile:
             self._skinny(out, inputs, weight, count, tile, gated=False)
         else:
             width, depth = weight.shape
             pointer = self.weights.pointers[weight]
-            self.program.append(Product(out, inputs, pointer, count, width, depth, self.work.product_scratch))
+            self.program.append(Product(out, inputs, pointer, count, width, depth, self.work.product_scratch, add))
 
     def _skinny(
         self, out: Pointer, inputs: Pointer, weight: Weight, count: int, tile: ProductTile, gated: bool
@@ -184,46 +193,43 @@ class CudaOps:
         stacked, depth = weight.shape
         width = stacked // 2 if gated else stacked
         width_unit, depth_unit = math.gcd(width, 16), math.gcd(depth, tile.depth)
-        grid = cdiv(count, tile.rows), cdiv(stacked, tile.width), tile.splits
+        grid = cdiv(stacked, tile.width), tile.splits
         pointer = self.weights.pointers[weight]
-        upcoming = pointer.plus(stacked * depth).cast("int8")
-        ahead = min(tile.upcoming, self.weights.arena.address + self.weights.size - upcoming.address)
+        upcoming = pointer.plus(stacked * depth)  # weights are stored in the order of their use
+        stored_after = self.weights.arena.address + self.weights.size - upcoming.address
         split_tiles = cdiv(depth, tile.depth * tile.splits)
         self._launch(
             matmul.skinny_product,
             grid,
-            *(out, inputs, pointer, upcoming, ahead // (math.prod(grid) * tile.warps) // 128 * 128),
-            min(tile.own_bytes // (stacked * tile.splits) // 128 * 128, split_tiles * tile.depth * 2),
-            tile.trigger,
-            *(count, width // width_unit, depth // depth_unit, split_tiles),
+            *(out, inputs, pointer, count, width // width_unit, depth // depth_unit, split_tiles),
+            self.tuning.prefetch_bytes // (stacked * tile.splits) // 128 * 128,
+            min(self.tuning.prefetch_bytes // 2, stored_after) // (math.prod(grid) * tile.warps) // 128 * 128,
             WIDTH_UNIT=width_unit,
             DEPTH_UNIT=depth_unit,
             GATED=gated,
             BLOCK_M=tile.rows,
             BLOCK_N=tile.width,
             BLOCK_K=tile.depth,
-            THREADS=32 * tile.warps,
+            WARPS=tile.warps,
             warps=tile.warps,
             stages=tile.stages,
         )
 
     def _attend(
-        self, queries: Pointer, layer: int, items: Pointer, tile: AttentionTile, programs: int, alongside: bool
+        self, kernel: Any, programs: int, tile: AttentionTile, layer: int, *args: Pointer | int | None, **constants: Any
     ) -> None:
-        spec, work, decoding = self.tuning.spec, self.work, self.step.decoding
+        spec = self.tuning.spec
         self._launch(
-            attention.attend,
+            kernel,
             (spec.kv_heads, programs),
-            *((work.scratch.cast("float32"), work.log_masses) if decoding else (work.attended, None)),
-            *(queries, self.cache.layer(layer), work.page_table, items),
-            *(self.step.fields.first_parts if decoding else None, spec.max_pages),
+            *(*args, self.cache.layer(layer), self.work.page_table, spec.max_pages),
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             DIM=spec.head_dim,
             DIM_BLOCK=self.tuning.dim_block,
             BLOCK_M=tile.rows,
             BLOCK_N=tile.slots,
-            ALONGSIDE=alongside,
+            **constants,
             warps=tile.warps,
             stages=tile.stages,
         )

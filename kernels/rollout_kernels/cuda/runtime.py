@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "int32": 4, "int64": 8, "int8": 1}
+from rollout_kernels.frameworks.views import FLOAT_BYTES
+
+ITEM_BYTES = FLOAT_BYTES | {"int32": 4, "int64": 8, "int8": 1}
 
 
 class Pointer(NamedTuple):
@@ -43,6 +45,7 @@ class Product(NamedTuple):
     width: int
     depth: int
     scratch: Pointer
+    add: bool  # to what `out` holds
 
 
 PRODUCT_SCRATCH_BYTES = 32 << 20  # what cuBLAS asks for on Hopper

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from rollout_kernels.backend import ModelSpec
+from rollout_kernels.batch import PAGE_SIZE
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip
 
 PREFILL_TOKENS = 8192
@@ -15,16 +16,17 @@ BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, 512, 32), *range(512, 1024, 64), *
 BUCKETS += tuple(range(2048, 4097, 256))
 
 
+SKINNY_ROWS = 128  # up to here a product is bound by its weights' bytes, and Triton's starts sooner than cuBLAS's
+MOST_SPLITS = 8
+
+
 class ProductTile(NamedTuple):
     rows: int
     width: int
     depth: int
-    splits: int
+    splits: int  # of the depth, so that a narrow product still fills the chip
     stages: int
-    warps: int = 4
-    own_bytes: int = 0
-    upcoming: int = 0
-    trigger: int = 0
+    warps: int
 
 
 class AttentionTile(NamedTuple):
@@ -32,44 +34,55 @@ class AttentionTile(NamedTuple):
     slots: int
     warps: int
     stages: int
-    items: int = 0  # long spans are cut until there are about this many, enough to fill the chip
-    shortest: int = 0  # but never into parts with fewer slots than this
+    items: int  # long spans are cut until there are about this many, enough to fill the chip
+    merged_rows: int = 0  # of partial results, at a time
 
 
 class Tuning:
-    MOST_SPLITS = 8
-    MOST_SKINNY_ROWS = 128
-
     def __init__(self, spec: ModelSpec, chip: Chip) -> None:
         self.spec, self.chip = spec, chip
         self.ratio = spec.heads // spec.kv_heads
         self.dim_block = max(next_power_of_2(spec.head_dim), 16)
-        # Tiles hold as many bytes whatever the dtype and head size, so that they fit in shared memory.
-        self._slots = min(max(16384 // (self.dim_block * ITEM_BYTES[spec.dtype]), 16), 64)
+        # What memory delivers in the gap between two products. A kernel does not end before its prefetches do.
+        self.prefetch_bytes = chip.multiprocessors * 32 << 10
 
     def product(self, rows: int, width: int, depth: int, splittable: bool) -> ProductTile | None:
         """None where cuBLAS is quicker."""
-        if rows > 64 or self.spec.dtype == "float32":
+        # Layers that take only microseconds gain from Triton's quicker start for longer.
+        if rows > (SKINNY_ROWS if self.spec.hidden_size <= 2048 else SKINNY_ROWS // 2) or self.spec.dtype == "float32":
             return None
         splits = 1
-        while (
-            splittable
-            and splits < self.MOST_SPLITS
-            and width // 64 * splits * 2 <= 2 * self.chip.multiprocessors
-            and depth // splits >= 512
-        ):
+        most_splits = min(MOST_SPLITS, self.chip.multiprocessors // cdiv(width, 64), depth // 256) if splittable else 1
+        while 2 * splits <= most_splits:
             splits *= 2
-        return ProductTile(max(next_power_of_2(rows), 16), 64, 128, splits, 4)
-
-    def own_attention(self, rows: int) -> AttentionTile:
-        return AttentionTile(max(next_power_of_2(self.ratio), 16), self._slots, 4, 3, self._items(8), 128)
-
-    def shared_attention(self, rows: int) -> AttentionTile:
-        return AttentionTile(max(next_power_of_2(self.ratio), 64), self._slots, 4, 3, self._items(2), 256)
+        tile_rows = max(next_power_of_2(rows), 16)
+        tile_depth = 128 if tile_rows <= 64 else 64
+        # A narrow product takes most of the shared memory, or its few programs would start early and crowd together.
+        stages = self.chip.shared_memory * (3 if splittable else 2) // 4 // ((64 + tile_rows) * tile_depth * 2)
+        return ProductTile(tile_rows, 64, tile_depth, splits, min(stages, 6 if splittable else 384 // tile_depth), 4)
 
     def prefill_attention(self) -> AttentionTile:
-        rows = 128 if self._slots == 64 else 64
-        return AttentionTile(max(next_power_of_2(self.ratio), rows), self._slots, rows // 16, 3)
+        return self._attention(128, 64, warps=8, stages=3)
 
-    def _items(self, per_multiprocessor: int) -> int:
-        return -(-per_multiprocessor * self.chip.multiprocessors // self.spec.kv_heads)
+    def partial_attention(self, rows: int) -> AttentionTile:
+        """A tall tile reads a group's prompt once, but takes longer to get going."""
+        if rows * self.ratio <= 32:
+            return self._attention(16, 64, warps=4, stages=3)
+        return self._attention(64, 32, warps=4, stages=4)
+
+    def last_attention(self, rows: int) -> AttentionTile:
+        """The more programs there are, the smaller each is, so that most are on the chip at once."""
+        crowding = rows * self.spec.kv_heads / self.chip.multiprocessors
+        if crowding < 1.5:
+            return self._attention(16, 64, warps=2, stages=3)._replace(merged_rows=32)
+        tile = self._attention(16, 32 if crowding < 20 else 16, warps=1, stages=3)
+        # One warp would be slow on a span far above the mean, so that is cut even though the chip is full.
+        return tile._replace(items=max(tile.items, rows), merged_rows=4)
+
+    def _attention(self, rows: int, slots: int, warps: int, stages: int) -> AttentionTile:
+        """Sizes are for 128 channels of 2 bytes, and shrink for larger heads or less shared memory."""
+        head_bytes = self.dim_block * ITEM_BYTES[self.spec.dtype]
+        shrink = max(head_bytes // 256, 1) * (2 if self.chip.shared_memory < 128 << 10 else 1)
+        rows = max(rows // shrink, next_power_of_2(self.ratio), 16)
+        items = cdiv(2 * self.chip.multiprocessors, self.spec.kv_heads)
+        return AttentionTile(rows, max(slots // shrink, PAGE_SIZE), warps, stages, items)

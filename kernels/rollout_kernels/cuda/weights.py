@@ -13,7 +13,7 @@ from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Launch, Pointer, Runtime
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import framework_of, view
-from rollout_kernels.frameworks.views import FLOAT_DTYPES, TensorView
+from rollout_kernels.frameworks.views import FLOAT_BYTES, TensorView
 
 STAGING_BYTES = 256 << 20  # at a time, unless one tensor is larger
 _TILES = {"columns": (16, 512), "rows": (64, 128), None: (32, 64)}
@@ -72,7 +72,10 @@ class WeightWriter:
 
         table, failed = np.array(pieces, np.int64), np.zeros(len(copies), np.int32)
         layout = Layout(self.tables.address)
-        uploads = [(layout.take("int32", failed.size), failed), (layout.take("int64", table.size), table)]
+        uploads: list[tuple[Pointer, np.ndarray]] = [
+            (layout.take("int32", failed.size), failed),
+            (layout.take("int64", table.size), table),
+        ]
         program = []
         for (dtype, axis), indices in kinds.items():
             jobs = _jobs(np.array(indices), table, *_TILES[axis])
@@ -98,7 +101,7 @@ class WeightWriter:
     def _piece(self, copy: Copy, source: TensorView, address: int) -> tuple[int, int, int, int, int, int]:
         target = self._targets[copy.target]
         row_stride, *column_stride = source.strides[::-1] if copy.transposed else source.strides
-        address += copy.source_row * row_stride * FLOAT_DTYPES[source.dtype].itemsize
+        address += copy.source_row * row_stride * FLOAT_BYTES[source.dtype]
         if not column_stride:  # a vector is copied as one row
             return address, target.address + copy.target_row * ITEM_BYTES[target.dtype], 1, copy.rows, 0, row_stride
         columns = copy.target.shape[1]

@@ -27,7 +27,7 @@ class Framework(Protocol):
         """The tensor's own memory."""
 
     def to_numpy(self, tensor: Any) -> np.ndarray:
-        """An integer or boolean tensor's values, from any device."""
+        """The tensor's values, from any device. bfloat16 becomes float32."""
 
     def current_gpu(self) -> Device | None:
         """The GPU that the trainer has selected, if this build of the framework has one."""
@@ -58,6 +58,12 @@ def imported_frameworks() -> list[Framework]:
     tensor_types = (getattr(module, "Tensor", None) for module in modules)
     packages = {cls.__module__.partition(".")[0] for cls in tensor_types if cls}
     return [_load(name) for name in NAMES if name in packages]
+
+
+def on_host(value: Any) -> Any:
+    """A Paddle or PyTorch tensor as a NumPy array, and anything else as it is."""
+    framework = framework_of(value)
+    return framework.to_numpy(value) if framework and framework.is_tensor(value) else value
 
 
 def view(tensor: Any) -> TensorView:

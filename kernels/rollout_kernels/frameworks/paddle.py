@@ -40,7 +40,7 @@ def view(tensor: Any) -> TensorView:
 
 
 def to_numpy(tensor: paddle.Tensor) -> np.ndarray:
-    return tensor.numpy()
+    return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()
 
 
 def current_gpu() -> Device | None:

@@ -40,7 +40,7 @@ def view(tensor: torch.Tensor) -> TensorView:
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.numpy(force=True)
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
 def current_gpu() -> Device | None:

@@ -4,17 +4,17 @@ import ctypes
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from rollout_kernels.device import CPU, Device
 
-FLOAT_DTYPES: dict[str, np.dtype] = {
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-    "float64": np.dtype(np.float64),
-}
+FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401 (teaches NumPy the name, and takes longer to import than all the rest)
+    return np.dtype(name)
 
 
 class TensorView(NamedTuple):
@@ -29,12 +29,12 @@ class TensorView(NamedTuple):
     def extent(self) -> int:
         """Bytes from the first element to the end of the last."""
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * FLOAT_DTYPES[self.dtype].itemsize
+        return (last + 1) * FLOAT_BYTES[self.dtype]
 
     def numpy(self) -> np.ndarray:
         """The same host memory as an array, valid for as long as this view is."""
-        dtype = FLOAT_DTYPES[self.dtype]
-        memory = (ctypes.c_char * self.extent).from_address(self.address)
+        dtype = numpy_dtype(self.dtype)
+        memory = memoryview((ctypes.c_char * self.extent).from_address(self.address))
         return np.ndarray(self.shape, dtype, memory, strides=[stride * dtype.itemsize for stride in self.strides])
 
 

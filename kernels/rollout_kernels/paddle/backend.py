@@ -12,7 +12,7 @@ from paddle import Tensor
 from rollout_kernels.backend import Copy, Limits, Memory, ModelSpec, Weight
 from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn
 from rollout_kernels.device import CPU, Device
-from rollout_kernels.frameworks.views import FLOAT_DTYPES
+from rollout_kernels.frameworks.views import FLOAT_BYTES
 from rollout_kernels.paddle.ops import Step
 from rollout_kernels.paddle.place import open_place
 from rollout_kernels.paddle.sampling import listed_ids
@@ -28,7 +28,7 @@ class PaddleBackend:
     def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None) -> None:
         self._spec, self._device, self._max_memory = spec, device, max_memory
         self._place = open_place(device, spec.dtype)
-        self._item_bytes = FLOAT_DTYPES[spec.dtype].itemsize
+        self._item_bytes = FLOAT_BYTES[spec.dtype]
         self._slot_width = 2 * spec.kv_heads * spec.head_dim
         page_bytes = spec.layers * PAGE_SIZE * self._slot_width * self._item_bytes
         self.limits = Limits(SEATS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)

@@ -23,7 +23,7 @@ def copy_pieces(
     BLOCK_COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A job is a piece and its first tile. CONTIGUOUS names the source's unit-stride axis, if all is 16-byte aligned."""
+    """A job is a piece and its first tile. CONTIGUOUS is the source's unit-stride axis, if all is aligned."""
     wait_for_inputs(PDL)
     index, first = tl.load(jobs + 2 * tl.program_id(0)), tl.load(jobs + 2 * tl.program_id(0) + 1)
     piece = pieces + index * PIECE_WIDTH

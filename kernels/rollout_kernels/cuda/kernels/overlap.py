@@ -22,6 +22,20 @@ def start_next(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def start_next_if(condition: tl.tensor, PDL: tl.constexpr) -> None:
+    """No branch, which would keep a loop from being pipelined."""
+    if PDL:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p griddepcontrol.launch_dependents; mov.b32 $0, 0; }",
+            "=r,r",
+            [condition.to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
 def prefetch(addresses: tl.tensor, size: tl.tensor, PDL: tl.constexpr) -> None:
     """Start moving `size` bytes at each address into L2. Both are multiples of 16; give each thread one address."""
     if PDL:

@@ -88,7 +88,7 @@ def add_and_norm(
     gains = tl.load(gain + column, inside, 0.0).to(tl.float32)
     wait_for_inputs(PDL)
     values = tl.load(residual + places, inside, 0.0)
-    if SPLITS > 0:
+    if SPLITS > 0 or bias is not None:
         values += _projected(parts, bias, column, inside, HIDDEN, SPLITS)
         tl.store(residual + places, values, inside)
     tl.store(normed + places, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + EPS) * gains, inside)

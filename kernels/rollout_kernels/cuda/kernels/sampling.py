@@ -4,14 +4,13 @@ import triton
 import triton.language as tl
 
 from rollout_kernels import batch
+from rollout_kernels.cuda.kernels.cutoff import BLOCK, TILE_ROWS, bisect, find_cutoff, likely_window, load_blocks
 from rollout_kernels.cuda.kernels.overlap import start_next, wait_for_inputs
 
-BLOCK = tl.constexpr(batch.SAMPLING_BLOCK)
 FINISHED = tl.constexpr(batch.FINISHED)
 BROKEN = tl.constexpr(batch.BROKEN)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3e38)
-PROBES = tl.constexpr(16)
 
 
 @triton.jit
@@ -72,82 +71,30 @@ def summarise_blocks(
     """Each block's highest logit, and its mass relative to that. BLOCKS is the stride of both results."""
     row = tl.program_id(1)
     block = tl.program_id(0) * GROUP + tl.arange(0, GROUP)
-    token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     start_next(PDL)
     scale = _scale(tl.load(temperature + row))
     wait_for_inputs(PDL)
-    values = tl.load(logits + row.to(tl.int64) * VOCAB + token, token < LIMIT, float("-inf"))
+    values = load_blocks(logits + row.to(tl.int64) * VOCAB, block, LIMIT)
     top = tl.maximum(tl.max(values, 1), LOWEST)
     tl.store(tops + row * BLOCKS + block, top)
     tl.store(masses + row * BLOCKS + block, tl.sum(tl.exp2((values - top[:, None]) * scale), 1))
 
 
 @triton.jit
-def _list_blocks(listed: tl.tensor, chosen: tl.tensor) -> tl.tensor:
-    """Writes the chosen blocks' numbers, and returns how many: a peaked row then skips most of the vocabulary."""
-    tl.debug_barrier()
-    tl.store(listed + tl.cumsum(chosen.to(tl.int32)) - 1, tl.arange(0, chosen.shape[0]), chosen)
-    tl.debug_barrier()
-    return tl.sum(chosen.to(tl.int32))
-
-
-@triton.jit
-def _cutoff(
-    logits: tl.tensor,
-    listed: tl.tensor,
-    tops: tl.tensor,
-    low: tl.tensor,
-    scale: tl.tensor,
-    target: tl.tensor,
-    LIMIT: tl.constexpr,
-) -> tl.tensor:
-    """The highest logit, from `low` up, at or above which there is `target` mass. With scale 0, mass is a count.
-
-    Each pass tries PROBES levels, and narrows the range to the logits that lie in it, until one value is left.
-    """
-    top = tl.max(tops)
-    high = top
-    share = (tl.arange(0, PROBES) + 1).to(tl.float32) / PROBES
-    while low < high:
-        levels = tl.minimum(high - (high - low) * (1 - share), high)
-        above = tl.zeros((PROBES, BLOCK), tl.float32)
-        least = tl.full((1, BLOCK), float("inf"), tl.float32)
-        most = tl.full((1, BLOCK), float("-inf"), tl.float32)
-        for entry in tl.range(_list_blocks(listed, tops >= low), num_stages=9):
-            token = tl.load(listed + entry) * BLOCK + tl.arange(0, BLOCK)[None, :]
-            values = tl.maximum(tl.load(logits + token, token < LIMIT, float("-inf")), LOWEST)
-            above += tl.where(values >= levels[:, None], tl.exp2((values - top) * scale), 0.0)
-            least = tl.minimum(least, tl.where(values >= low, values, float("inf")))
-            most = tl.maximum(most, tl.where(values <= high, values, float("-inf")))
-        enough = tl.sum(above, 1) >= target
-        too_high = tl.min(tl.where(enough, float("inf"), levels))
-        below = too_high - tl.maximum(tl.abs(too_high) * 6e-8, 1e-30)  # the float before it
-        low = tl.maximum(tl.max(tl.where(enough, levels, low)), tl.min(least))
-        high = tl.minimum(tl.where(too_high <= high, below, high), tl.max(most))
-    return low
-
-
-@triton.jit
 def _kept_masses(
     logits: tl.tensor,
-    listed: tl.tensor,
-    tops: tl.tensor,
     kept: tl.tensor,
+    tops: tl.tensor,
     cutoff: tl.tensor,
     scale: tl.tensor,
     LIMIT: tl.constexpr,
 ) -> tl.tensor:
     """Each block's mass at or above the cutoff."""
     top = tl.max(tops)
-    count = _list_blocks(listed, tops >= cutoff)
-    for first in range(0, count, 16):
-        entry = first + tl.arange(0, 16)
-        block = tl.load(listed + entry, entry < count, 0)
-        token = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-        values = tl.load(logits + token, (entry < count)[:, None] & (token < LIMIT), float("-inf"))
-        tl.store(
-            kept + block, tl.sum(tl.where(values >= cutoff, tl.exp2((values - top) * scale), 0.0), 1), entry < count
-        )
+    for first in range(0, tl.cdiv(LIMIT, BLOCK), TILE_ROWS):
+        blocks = first + tl.arange(0, TILE_ROWS)
+        values = load_blocks(logits, blocks, LIMIT)
+        tl.store(kept + blocks, tl.sum(tl.where(values >= cutoff, tl.exp2((values - top) * scale), 0.0), 1))
     tl.debug_barrier()
     return tl.load(kept + tl.arange(0, tops.shape[0]), tops >= cutoff, 0.0)
 
@@ -167,7 +114,7 @@ def draw(
     logits: tl.tensor,
     block_tops: tl.tensor,
     block_masses: tl.tensor,
-    block_lists: tl.tensor,
+    gathered: tl.tensor,
     banned: tl.tensor,
     id_lists: tl.tensor,
     live: tl.tensor,
@@ -189,7 +136,7 @@ def draw(
     """Writes a row's token, logprob and sampling logprob, as three words, straight to host memory."""
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
-    listed, block_masses = block_lists + row * BLOCKS, block_masses + row * BLOCKS
+    gathered, block_masses = gathered + row * TILE_ROWS * BLOCK, block_masses + row * BLOCKS
     result, last_token = results + 3 * tl.load(result_rows + row), last_tokens + tl.load(seats + row)
     temperature, top_p, top_k = tl.load(temperatures + row), tl.load(top_ps + row), tl.load(top_ks + row)
     min_p, block_draw, token_draw = tl.load(min_ps + row), tl.load(block_draws + row), tl.load(token_draws + row)
@@ -218,18 +165,20 @@ def draw(
         cutoff, masses, block_draw, token_draw = top, (tops == top).to(tl.float32), 0.0, 0.0
     else:
         if top_k > 0 and top_k < LIMIT:
-            rank = tl.sum((tops[None, :] >= tops[:, None]).to(tl.int32), 1)
-            cutoff = tl.maximum(cutoff, tl.max(tl.where(rank >= top_k, tops, cutoff)))
-            cutoff = _cutoff(logits, listed, tops, cutoff, 0.0, top_k.to(tl.float32), LIMIT)
-            masses = _kept_masses(logits, listed, tops, block_masses, cutoff, scale, LIMIT)
+            # A level that top_k blocks reach has few more logits than that above it.
+            cutoff = bisect(tops[None, :], 1.0, cutoff, top, top_k, 0.1 / scale)
+            cutoff = find_cutoff(logits, gathered, cutoff, top, (cutoff, top), scale, top_k, LIMIT, True)
+            masses = _kept_masses(logits, block_masses, tops, cutoff, scale, LIMIT)
         if top_p < 1:
+            total = tl.sum(masses)
             # All the tokens below this together hold less than top-p drops.
-            cutoff = tl.maximum(cutoff, top + tl.log2((1 - top_p) * tl.sum(masses) / LIMIT) / scale - 1e-3)
-            cutoff = _cutoff(logits, listed, tops, cutoff, scale, top_p * tl.sum(masses), LIMIT)
+            cutoff = tl.maximum(cutoff, top + (tl.log2((1 - top_p) * total / LIMIT) - 1e-3) / scale)
+            window = likely_window(logits, cutoff, top, scale, (1 - top_p) * total, LIMIT)
+            cutoff = find_cutoff(logits, gathered, cutoff, top, window, scale, top_p * total, LIMIT, False)
         if min_p > 0:
             cutoff = tl.maximum(cutoff, top + tl.log2(min_p) / scale)
         if top_p < 1 or min_p > 0:
-            masses = _kept_masses(logits, listed, tops, block_masses, cutoff, scale, LIMIT)
+            masses = _kept_masses(logits, block_masses, tops, cutoff, scale, LIMIT)
 
     chosen = _pick(masses, block_draw) * BLOCK
     token = chosen + tl.arange(0, BLOCK)

@@ -1,0 +1,19 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+KERNELS = (
+    "add_and_norm attend attend_and_merge copy_pieces draw embed gate remove_banned rotate_and_cache scatter "
+    "skinny_product summarise_blocks"
+)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_every_kernel_compiles_and_fits_shared_memory(capability):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == KERNELS.split()
