@@ -23,8 +23,9 @@ import numpy as np
 from rollout import RolloutEngine, RolloutError, SamplingParams
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
-from rollout.weights.names import targets_of
+from rollout.weights.targets import targets_of
 from rollout_kernels.frameworks.views import numpy_dtype
+from rollout_kernels.ranks import Ranks
 
 
 def shape(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
@@ -89,18 +90,21 @@ def make_workload(recipe_name: str, model: str, vocab_size: int, seed: int) -> d
 
 def random_weights(config: dict[str, Any], device: str, dtype: str) -> dict[str, Any]:
     """What a new model has. They lie on the engine's GPU, as a trainer's do, if PyTorch can put them there."""
-    decoder = Decoder(read_model(config).config)
+    decoder = Decoder(read_model(config).config, Ranks())
     targets = targets_of(decoder)
-    shapes = {part: targets[part].shape for weight in decoder.weights for part in targets[weight.name].parts}
+    shapes = {}
+    for weight in decoder.weights:  # as transformers holds them: experts packed, and nothing else fused
+        names = [weight.name] if decoder.cuts[weight].experts else targets[weight.name].parts
+        shapes |= {name: targets[name].shape for name in names}
     torch = importlib.import_module("torch") if device != "cpu" and importlib.util.find_spec("torch") else None
     if torch and torch.cuda.is_available():
         place = {"device": device.replace("gpu", "cuda"), "dtype": getattr(torch, dtype)}
         generator = torch.Generator(place["device"]).manual_seed(0)
         tensors = {name: torch.ones(size, **place) for name, size in shapes.items()}
-        return {name: t.normal_(0, 0.02, generator=generator) if t.ndim == 2 else t for name, t in tensors.items()}
+        return {name: t.normal_(0, 0.02, generator=generator) if t.ndim > 1 else t for name, t in tensors.items()}
     noise = np.random.default_rng(0).normal(0, 0.02, 2**24 - 3).astype(numpy_dtype(dtype))
     return {
-        name: np.resize(noise, size) if len(size) == 2 else np.ones(size, noise.dtype) for name, size in shapes.items()
+        name: np.resize(noise, size) if len(size) > 1 else np.ones(size, noise.dtype) for name, size in shapes.items()
     }
 
 

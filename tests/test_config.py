@@ -19,6 +19,7 @@ from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
 from rollout_kernels.device import CPU
+from rollout_kernels.ranks import Ranks
 
 LLAMA, QWEN = FAMILIES["llama"], FAMILIES["qwen2"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
@@ -43,7 +44,7 @@ def test_absent_fields_take_the_familys_defaults(family):
     assert config.head_dim == model.model.layers[0].self_attn.head_dim
     assert config.norm_eps == model.config.rms_norm_eps
     assert config.max_positions == model.config.max_position_embeddings
-    assert sum(np.prod(weight.shape) for weight in Decoder(config).weights) == model.num_parameters()
+    assert sum(np.prod(weight.shape) for weight in Decoder(config, Ranks()).weights) == model.num_parameters()
     np.testing.assert_allclose(config.rotary.frequencies, transformers_rotary(model).inv_freq, rtol=3e-7)
 
 

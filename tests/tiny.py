@@ -40,13 +40,24 @@ FAMILIES = {
     "ernie4_5": _config("ernie4_5", 44, 84, 7, 1, 307, head_dim=14, use_bias=True),
 }
 
+# Each can be spread over 2 or 4 ranks, by tensor or by expert. Over 4, KV heads repeat and some MLPs split unevenly.
+MOE_FAMILIES = {
+    "qwen3_moe": _config("qwen3_moe", 56, 92, 12, 2, 223, head_dim=10, num_hidden_layers=3, mlp_only_layers=[1])
+    | {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "norm_topk_prob": True},
+    "ernie4_5_moe": _config("ernie4_5_moe", 72, 86, 4, 1, 311, num_hidden_layers=3)
+    | {"moe_num_experts": 20, "moe_k": 6, "moe_intermediate_size": 22, "moe_num_shared_experts": 2},
+    "granitemoe": _config("granitemoe", 48, 28, 8, 4, 149, tie_word_embeddings=True, attention_bias=True)
+    | {"num_local_experts": 12, "num_experts_per_tok": 5}
+    | {"embedding_multiplier": 3.0, "attention_multiplier": 0.25, "residual_multiplier": 0.6, "logits_scaling": 1.5},
+}
+
 
 def tiny_model(name, seed=0, **overrides):
     """Its weights are large, so that a wrong rotation, norm or layout moves the logprobs far."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = AutoConfig.for_model(**copy.deepcopy(FAMILIES[name] | overrides))
+    config = AutoConfig.for_model(**copy.deepcopy((FAMILIES | MOE_FAMILIES)[name] | overrides))
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     rng = np.random.default_rng(seed)
@@ -58,7 +69,9 @@ def tiny_model(name, seed=0, **overrides):
 
 def large_weights(rng, name, shape, hidden_size):
     noise = rng.standard_normal(shape, dtype=np.float32)
-    if len(shape) == 2:
+    if "correction_bias" in name:
+        return noise * 0.05  # like the probabilities, so that it changes some choices and not all
+    if len(shape) > 1:
         return noise * 1.5 * hidden_size**-0.5
     return noise * 0.3 + ("norm" in name)
 

@@ -1,9 +1,13 @@
-"""The dense decoder. Every family is this wiring, with the features that its config turns on."""
+"""The decoder. Every family is this wiring, with the features that its config turns on."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from rollout.models.config import ModelConfig
-from rollout_kernels.backend import Linear, Ops, Weight
+from rollout.models.mixture import Mixture
+from rollout.models.shards import Cut, Held, held_channels, held_experts, held_heads, whole
+from rollout_kernels.backend import Experts, Linear, ModelSpec, Ops, Routing, Weight
+from rollout_kernels.ranks import Ranks
 
 
 class Layer(NamedTuple):
@@ -12,56 +16,126 @@ class Layer(NamedTuple):
     head_norms: tuple[Weight, Weight] | None
     output: Linear
     mlp_norm: Weight
-    gate_up: Linear
-    down: Linear
+    mlp: tuple[Linear, Linear] | Experts  # a dense one is its gate_up and its down
 
 
 class Decoder:
-    """Weights have transformers' names without `model.`; `qkv_proj` and `gate_up_proj` stack their parts' rows."""
+    """One rank's part of a model. Raises `RolloutError` if the model cannot be spread over those ranks.
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        self.weights: list[Weight] = []
+    Weights have transformers' names without `model.`; `qkv_proj` and `gate_up_proj` stack their parts' rows.
+    """
+
+    def __init__(self, config: ModelConfig, ranks: Ranks) -> None:
+        self.config, self.ranks = config, ranks
+        self.cuts: dict[Weight, Cut] = {}
+        self._heads, self._kv_heads = held_heads(config, ranks.tensor)
+        self._experts, self._expert_channels = held_experts(config, ranks)
+        self._hidden = whole(config.hidden_size)
+        self._widest_mlp = 0
         table = (config.vocab_size, config.hidden_size)
-        self.embedding = self._declare("embed_tokens.weight", *table)
-        self.layers = [self._layer(f"layers.{index}") for index in range(config.layers)]
-        self.norm = self._declare("norm.weight", config.hidden_size)
-        self.head = self.embedding if config.tied_embeddings else self._declare("lm_head.weight", *table)
+        self.embedding = self._whole("embed_tokens.weight", *table)
+        self.layers = [self._layer(index) for index in range(config.layers)]
+        self.norm = self._whole("norm.weight", config.hidden_size)
+        self.head = self.embedding if config.tied_embeddings else self._whole("lm_head.weight", *table)
+
+    @property
+    def weights(self) -> list[Weight]:
+        return list(self.cuts)
+
+    def spec(self, dtype: str, vocab_limit: int, max_pages: int) -> ModelSpec:
+        config, routing = self.config, None
+        if mixture := config.mixture:
+            routing = Routing(mixture.experts, mixture.top_k, mixture.normalize, self._expert_channels.size)
+        return ModelSpec(
+            dtype=dtype,
+            layers=config.layers,
+            hidden_size=config.hidden_size,
+            intermediate_size=self._widest_mlp,
+            heads=self._heads.size,
+            kv_heads=self._kv_heads.size,
+            head_dim=config.head_dim,
+            vocab_size=config.vocab_size,
+            vocab_limit=vocab_limit,
+            max_pages=max_pages,
+            norm_eps=config.norm_eps,
+            rotary=config.rotary,
+            weights=self.weights,
+            forward=self.forward,
+            routing=routing,
+            scales=config.scales,
+            blank_token=config.blank_token,
+        )
 
     def forward(self, ops: Ops) -> None:
         hidden = ops.embed(self.embedding)
         for index, layer in enumerate(self.layers):
             queries = ops.project_qkv(hidden, layer.attention_norm, layer.qkv, layer.head_norms, index)
-            if layer is self.layers[-1] and not ops.decoding:
-                return  # prefill is done once the cache is full
+            if layer is self.layers[-1] and not ops.runs_last_layer:
+                return
             hidden = ops.add_projection(hidden, ops.attend(queries, index), layer.output)
-            hidden = ops.add_projection(hidden, ops.project_gated(hidden, layer.mlp_norm, layer.gate_up), layer.down)
-        ops.sample(hidden, self.norm, self.head)
+            if isinstance(layer.mlp, Experts):
+                hidden = ops.add_experts(hidden, layer.mlp_norm, layer.mlp)
+            else:
+                gate_up, down = layer.mlp
+                hidden = ops.add_projection(hidden, ops.project_gated(hidden, layer.mlp_norm, gate_up), down)
+        if ops.decoding:
+            ops.sample(hidden, self.norm, self.head)
 
-    def _layer(self, prefix: str) -> Layer:
-        config = self.config
-        hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_dim
+    def _layer(self, index: int) -> Layer:
+        config, hidden, mixture = self.config, self._hidden, self.config.mixture
+        prefix = f"layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        queries, keys = self._heads.times(config.head_dim), self._kv_heads.times(config.head_dim)
+        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         head_norms = None
         if config.head_norms:
             head_norms = (
-                self._declare(f"{attention}.q_norm.weight", head),
-                self._declare(f"{attention}.k_norm.weight", head),
+                self._whole(f"{attention}.q_norm.weight", config.head_dim),
+                self._whole(f"{attention}.k_norm.weight", config.head_dim),
             )
         return Layer(
-            self._declare(f"{prefix}.input_layernorm.weight", hidden),
-            self._linear(f"{attention}.qkv_proj", (config.heads + 2 * config.kv_heads) * head, hidden, config.qkv_bias),
+            self._whole(f"{prefix}.input_layernorm.weight", config.hidden_size),
+            self._linear(f"{attention}.qkv_proj", qkv, hidden, config.qkv_bias),
             head_norms,
-            self._linear(f"{attention}.o_proj", hidden, config.heads * head, config.output_bias),
-            self._declare(f"{prefix}.post_attention_layernorm.weight", hidden),
-            self._linear(f"{mlp}.gate_up_proj", 2 * inner, hidden, config.mlp_bias),
-            self._linear(f"{mlp}.down_proj", hidden, inner, config.mlp_bias),
+            self._linear(f"{attention}.o_proj", {"o_proj": hidden}, queries, config.output_bias),
+            self._whole(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
+            self._sparse(mlp, mixture)
+            if mixture and index in mixture.layers
+            else self._dense(mlp, config.intermediate_size),
         )
 
-    def _linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
-        weight = self._declare(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self._declare(f"{name}.bias", outputs) if bias else None)
+    def _sparse(self, name: str, mixture: Mixture) -> Experts:
+        router = self._whole(f"{name}.gate.weight", mixture.experts, self.config.hidden_size, mixture.router_dtype)
+        bias = None
+        if mixture.choice_bias:
+            bias = self._whole(f"{name}.gate.moe_statics.e_score_correction_bias", 1, mixture.experts, "float32")
+        gate_up, down = self._mlp(f"{name}.experts", self._expert_channels, False, self._experts)
+        shared = self._dense(f"{name}.shared_experts", mixture.shared_size) if mixture.shared_size else None
+        return Experts(router, bias, gate_up.weight, down.weight, shared)
 
-    def _declare(self, name: str, *shape: int) -> Weight:
-        self.weights.append(Weight(name, shape))
-        return self.weights[-1]
+    def _dense(self, name: str, size: int) -> tuple[Linear, Linear]:
+        channels = held_channels(size, self.ranks.tensor)
+        self._widest_mlp = max(self._widest_mlp, channels.size)
+        return self._mlp(name, channels, self.config.mlp_bias)
+
+    def _mlp(self, name: str, channels: Held, bias: bool, experts: Held | None = None) -> tuple[Linear, Linear]:
+        gate_up = {"gate_proj": channels, "up_proj": channels}
+        return (
+            self._linear(f"{name}.gate_up_proj", gate_up, self._hidden, bias, experts),
+            self._linear(f"{name}.down_proj", {"down_proj": self._hidden}, channels, bias, experts),
+        )
+
+    def _linear(
+        self, name: str, outputs: Mapping[str, Held], inputs: Held, bias: bool, experts: Held | None = None
+    ) -> Linear:
+        weight = self._declare(f"{name}.weight", Cut(outputs, inputs, experts))
+        return Linear(weight, self._declare(f"{name}.bias", Cut(outputs)) if bias else None)
+
+    def _whole(self, name: str, rows: int, columns: int | None = None, dtype: str | None = None) -> Weight:
+        module = name.split(".")[-2]
+        return self._declare(name, Cut({module: whole(rows)}, whole(columns) if columns else None), dtype)
+
+    def _declare(self, name: str, cut: Cut, dtype: str | None = None) -> Weight:
+        weight = Weight(name, cut.shape, dtype)
+        self.cuts[weight] = cut
+        return weight

@@ -21,6 +21,10 @@ class Fields:
     def get(self, name: str, default: Any = None) -> Any:
         return self.values[name] if name in self else default
 
+    def first_of(self, *names: str) -> str:
+        """The first of a field's names that is there, or else the last."""
+        return next((name for name in names if name in self), names[-1])
+
     def count(self, name: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(name, default)
         if not _is_number(value, Integral) or value < least:

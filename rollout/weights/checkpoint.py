@@ -23,9 +23,11 @@ class Stored(NamedTuple):
     entry: Entry
     file: Any
 
-    def read(self) -> np.ndarray:
+    def read(self, matrices: slice | None = None) -> np.ndarray:
+        """The whole tensor, or only those of a stack."""
         dtype = numpy_dtype(self.entry.dtype)  # first, because safetensors needs NumPy to know bfloat16
-        return self.file.get_tensor(self.entry.name).view(dtype)
+        name = self.entry.name
+        return (self.file.get_slice(name)[matrices] if matrices else self.file.get_tensor(name)).view(dtype)
 
 
 def open_checkpoint(path: Path, stack: ExitStack) -> list[Stored]:

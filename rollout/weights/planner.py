@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from rollout.errors import WeightsError
-from rollout.weights.names import HEAD, PADDLENLP_PREFIXES, Role, Target, is_rotary_buffer, plain_name
+from rollout.weights.names import HEAD, PADDLENLP_PREFIXES, is_unused, plain_name
 from rollout.weights.sources import Entry
+from rollout.weights.targets import Role, Target
 from rollout_kernels.backend import Copy
 from rollout_kernels.frameworks.views import FLOAT_BYTES
 
@@ -31,19 +32,20 @@ class Planner:
     def wants(self, name: str) -> bool:
         if plain_name(name) in self._targets:
             return True
-        if is_rotary_buffer(name) or any(fnmatchcase(name, pattern) for pattern in self._ignore):
+        if is_unused(name) or any(fnmatchcase(name, pattern) for pattern in self._ignore):
             return False
         raise WeightsError(f"the model has no tensor {name}. If the engine does not need it, list it in ignore=")
 
     def observe(self, entry: Entry) -> None:
-        target = self._targets[plain_name(entry.name)]
+        target = self._target_of(entry)
         if target.role is not Role.HEAD:
             self._from_paddlenlp = any(part in PADDLENLP_PREFIXES for part in entry.name.split("."))
         if target.role is Role.LINEAR and not self._layout_of(entry) and not _is_square(target):
-            self._shown_layout = {target.shape: "torch", target.shape[::-1]: "paddle"}.get(entry.shape)
+            self._shown_layout = {target.shape: "torch", target.transposed_shape: "paddle"}.get(entry.shape)
 
     def copies(self, entry: Entry, source: int) -> list[Copy]:
-        target = self._targets[plain_name(entry.name)]
+        """None for another rank's expert, which is checked all the same."""
+        target = self._target_of(entry)
         if entry.dtype not in FLOAT_BYTES:
             raise WeightsError(f"{entry.name} has dtype {entry.dtype}, not one of {', '.join(FLOAT_BYTES)}")
         transposed = self._is_transposed(entry, target)
@@ -58,8 +60,9 @@ class Planner:
                 raise WeightsError(f"{part} is given twice: as {self._given[part]} and as {entry.name}")
             self._given[part] = entry.name
         return [
-            Copy(source, transposed, run.source_row, run.length, target.weight, run.target_row, verify)
-            for run in target.runs
+            Copy(source, transposed, row, length, target.weight, offset + to, verify, target.source_column, matrix)
+            for matrix, offset in target.matrices
+            for row, length, to in target.runs
         ]
 
     def finish(self) -> None:
@@ -68,19 +71,24 @@ class Planner:
         given = set(self._given)
         if given & self._tied_parts:
             given |= self._tied_parts
-        missing = [name for name, target in self._targets.items() if target.parts == (name,) and name not in given]
+        needed = (name for name, target in self._targets.items() if target.parts == (name,) and target.matrices)
+        missing = [name for name in needed if name not in given]
         if missing and not self._partial:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             raise WeightsError(
                 f"the source lacks {', '.join(missing[:3])}{more}. To update only some tensors, pass partial=True"
             )
 
+    def _target_of(self, entry: Entry) -> Target:
+        target = self._targets[plain_name(entry.name)]
+        return target.local if target.local and entry.shape[:1] == target.local.shape[:1] else target
+
     def _layout_of(self, entry: Entry) -> str | None:
         return self._layout or entry.layout or self._shown_layout
 
     def _is_transposed(self, entry: Entry, target: Target) -> bool:
         layout = self._layout_of(entry)
-        shapes = {False: target.shape, True: target.shape[::-1]}
+        shapes = {False: target.shape, True: target.transposed_shape}
         fitting = [option for option in self._orientations(target, layout) if shapes[option] == entry.shape]
         if len(fitting) == 1:
             return fitting[0]
@@ -88,6 +96,8 @@ class Planner:
             expected = " or ".join(dict.fromkeys(str(list(shapes[o])) for o in self._orientations(target, layout)))
             other_way = target.role is not Role.FIXED and entry.shape in shapes.values()
             advice = f" as in the {layout} layout: {_ASK_FOR_LAYOUT}" if other_way else ""
+            if target.local and not other_way:
+                advice = f", nor a stack of only this rank's {target.local.shape[0]} experts"
             raise WeightsError(f"{entry.name} has shape {list(entry.shape)}, not {expected}{advice}")
         if layout is None:
             raise WeightsError(f"{entry.name} is square, and nothing shows its orientation: {_ASK_FOR_LAYOUT}")
@@ -98,11 +108,13 @@ class Planner:
 
     def _orientations(self, target: Target, layout: str | None) -> tuple[bool, ...]:
         """Whether a tensor may be as the engine stores it (False), transposed (True), or either."""
+        if target.role is Role.ROUTER and not _is_square(target):
+            return (False, True)
         tied_head = target.role is Role.HEAD and len(self._tied_parts) > 1
         if target.role is Role.FIXED or layout == "torch" or (tied_head and _is_square(target)):
             return (False,)
-        return (True,) if target.role is Role.LINEAR and layout == "paddle" else (False, True)
+        return (True,) if target.role is not Role.HEAD and layout == "paddle" else (False, True)
 
 
 def _is_square(target: Target) -> bool:
-    return target.shape[0] == target.shape[1]
+    return target.shape == target.transposed_shape

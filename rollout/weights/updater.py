@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from rollout.errors import WeightsError
 from rollout.models.decoder import Decoder
-from rollout.weights.checkpoint import open_checkpoint
-from rollout.weights.names import targets_of
+from rollout.weights.checkpoint import Stored, open_checkpoint
 from rollout.weights.planner import Planner
 from rollout.weights.sources import as_pair, describe, held_pairs, same_memory, signature
+from rollout.weights.targets import targets_of
 from rollout_kernels.backend import Backend, Copy
 
 Pairs = Sequence[tuple[str, Any]]
@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     """For a source that holds all its tensors. It refers to them by position, and so keeps none alive."""
 
     key: Any
-    used: list[int]
+    used: list[int]  # those that this rank copies from
     copies: list[Copy]
     writes: list[Copy]  # `copies` without the one that verifies
     tied: list[int]  # the two of `used` that must be equal, or none
@@ -71,7 +71,8 @@ class WeightUpdater:
             planner.finish()
             before_write()
             for stored, copies in zip(tensors, plans, strict=True):
-                self._write([(stored.entry.name, stored.read())], copies)
+                if copies:
+                    self._write(*_read_needed(stored, copies))
 
     def _from_stream(self, stream: Iterable[Any], planner: Planner, before_write: Callable[[], None]) -> None:
         for pair in map(as_pair, stream):
@@ -85,7 +86,7 @@ class WeightUpdater:
         planner.finish()
 
     def _write(self, pairs: Pairs, copies: Sequence[Copy]) -> None:
-        failed = self._backend.write_weights([tensor for _, tensor in pairs], copies)
+        failed = self._backend.write_weights([tensor for _, tensor in pairs], copies) if copies else []
         if failed:
             first = min(failed, key=lambda copy: copy.verify)  # NaN also fails to verify, and is the cause
             name = pairs[first.source][0]
@@ -97,12 +98,25 @@ class WeightUpdater:
             raise WeightsError(f"{name} has values that are not finite in the engine's dtype")
 
 
+def _read_needed(stored: Stored, copies: list[Copy]) -> tuple[Pairs, list[Copy]]:
+    """Of a stack, only this rank's experts are read."""
+    held = [copy.source_matrix for copy in copies if copy.source_matrix is not None]
+    if not held:
+        return [(stored.entry.name, stored.read())], copies
+    renumbered = [copy._replace(source_matrix=matrix - held[0]) for copy, matrix in zip(copies, held, strict=True)]
+    return [(stored.entry.name, stored.read(slice(held[0], held[-1] + 1)))], renumbered
+
+
 def _plan(pairs: Pairs, key: Any, planner: Planner) -> Plan:
-    used = [index for index, (name, _) in enumerate(pairs) if planner.wants(name)]
-    entries = [describe(*pairs[index]) for index in used]
-    for entry in entries:
+    entries = {index: describe(*pair) for index, pair in enumerate(pairs) if planner.wants(pair[0])}
+    for entry in entries.values():
         planner.observe(entry)
-    copies = [copy for source, entry in enumerate(entries) for copy in planner.copies(entry, source)]
+    used: list[int] = []
+    copies: list[Copy] = []
+    for index, entry in entries.items():
+        if own := planner.copies(entry, len(used)):
+            used.append(index)
+            copies += own
     planner.finish()
     verified = [copy.target for copy in copies if copy.verify]
     tied = [copy.source for copy in copies if copy.target in verified]

@@ -1,0 +1,50 @@
+"""A mixture of experts, read from the fields in which each family describes it."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rollout.models.fields import Fields
+
+
+class Mixture(NamedTuple):
+    layers: frozenset[int]  # the others have a dense MLP
+    experts: int
+    top_k: int
+    expert_size: int
+    normalize: bool = True
+    shared_size: int = 0  # of the one MLP that the shared experts form
+    choice_bias: bool = False
+    router_dtype: str | None = None  # if not the model's
+
+
+def qwen_mixture(fields: Fields, layers: int) -> Mixture:
+    dense, step = fields.get("mlp_only_layers", []), fields.count("decoder_sparse_step", 1)
+    if not isinstance(dense, list | tuple) or not all(isinstance(layer, int) for layer in dense):
+        raise fields.invalid("mlp_only_layers", "a list of layer numbers")
+    sparse = (layer for layer in range(step - 1, layers, step) if layer not in dense)
+    mixture = _mixture(fields, sparse, fields.first_of("num_local_experts", "num_experts"), "num_experts_per_tok")
+    return mixture._replace(normalize=fields.flag("norm_topk_prob"))
+
+
+def ernie_mixture(fields: Fields, layers: int) -> Mixture:
+    first, step = fields.count("moe_layer_start_index", 1, least=0), fields.count("moe_layer_interval", 1)
+    last = fields.count("moe_layer_end_index", -1, least=-1)
+    sparse = (layer for layer in range(step - 1, layers, step) if first <= layer and (layer <= last or last == -1))
+    experts, top_k = fields.first_of("num_experts", "moe_num_experts"), fields.first_of("num_experts_per_tok", "moe_k")
+    mixture = _mixture(fields, sparse, experts, top_k)
+    shared_size = fields.count("moe_num_shared_experts", least=0) * mixture.expert_size
+    return mixture._replace(shared_size=shared_size, choice_bias=True, router_dtype="float32")
+
+
+def granite_mixture(fields: Fields, layers: int) -> Mixture:
+    """Granite takes a softmax over the chosen experts, which equals normalising their part of one over all."""
+    return _mixture(fields, range(layers), "num_local_experts", "num_experts_per_tok", "intermediate_size")
+
+
+def _mixture(
+    fields: Fields, layers: Iterable[int], experts: str, top_k: str, size: str = "moe_intermediate_size"
+) -> Mixture:
+    mixture = Mixture(frozenset(layers), fields.count(experts), fields.count(top_k), fields.count(size))
+    if mixture.top_k > mixture.experts:
+        raise fields.invalid(top_k, f"at most {experts}, {mixture.experts}")
+    return mixture

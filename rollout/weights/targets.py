@@ -1,0 +1,107 @@
+"""Every tensor that a source may hold, and the rows of this rank's weights that it fills."""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from itertools import accumulate, product
+from typing import NamedTuple
+
+from rollout.models.decoder import Decoder
+from rollout.models.shards import Cut, Held
+from rollout.weights.names import HEAD
+from rollout_kernels.backend import Weight
+
+
+class Role(Enum):
+    FIXED = auto()  # a vector, a bias or the embedding: the same in every layout
+    LINEAR = auto()
+    ROUTER = auto()  # ERNIE's checkpoints store it either way, whatever their layout
+    HEAD = auto()
+
+
+_ROLES = {"embed_tokens": Role.FIXED, "moe_statics": Role.FIXED, "gate": Role.ROUTER}
+
+
+class Rows(NamedTuple):
+    source_row: int
+    length: int
+    target_row: int
+
+
+class Matrix(NamedTuple):
+    index: int | None = None  # in a stack of experts
+    target_row: int = 0  # added to that of each run
+
+
+class Target(NamedTuple):
+    """Where a source's tensor goes."""
+
+    weight: Weight
+    role: Role
+    shape: tuple[int, ...]  # in the "torch" layout
+    parts: tuple[str, ...]  # the tensors that it stands for, neither fused nor packed
+    runs: tuple[Rows, ...]  # of each matrix
+    source_column: int
+    interleaved: bool
+    matrices: tuple[Matrix, ...] = (Matrix(),)  # none for another rank's expert
+    local: "Target | None" = None  # of a stack: the one with this rank's experts only
+
+    @property
+    def transposed_shape(self) -> tuple[int, ...]:
+        return self.shape[:-2] + self.shape[-2:][::-1]
+
+
+def targets_of(model: Decoder) -> dict[str, Target]:
+    """By plain name. A fused weight can be given whole or part by part, and experts one by one or in a stack."""
+    targets = {}
+    for weight, cut in model.cuts.items():
+        *path, module, kind = weight.name.split(".")
+        role = _ROLES.get(module, Role.LINEAR) if cut.columns else Role.FIXED
+        forms = {part: [part] for part in cut.rows} | {module: list(cut.rows)}
+        for form, modules in forms.items():
+            # The Paddle libraries fuse by KV group: a group's query heads, its key, its value, then the next group.
+            interleaved = form == "qkv_proj"
+            runs = _runs(cut, modules, model.config.kv_heads if interleaved else 1)
+            rows = sum(cut.rows[part].total for part in modules)
+            shape, column = ((rows, cut.columns.total), cut.columns.first) if cut.columns else ((rows,), 0)
+            name, *parts = (".".join((*path, part, kind)) for part in (form, *modules))
+            target = Target(weight, role, shape, tuple(parts), runs, column, interleaved)
+            targets.update(_expert_targets(name, target, cut.experts) if cut.experts else [(name, target)])
+    targets[HEAD] = targets[model.head.name]._replace(role=Role.HEAD, parts=(HEAD,))
+    return targets
+
+
+def _runs(cut: Cut, modules: Sequence[str], groups: int) -> tuple[Rows, ...]:
+    """The held rows of a tensor in which `modules` take turns, `groups` times."""
+    starts = dict(zip(cut.rows, accumulate((held.size for held in cut.rows.values()), initial=0), strict=False))
+    runs: list[Rows] = []
+    turn_start = 0
+    for group, module in product(range(groups), modules):
+        held = cut.rows[module]
+        turn = held.total // groups
+        first, end = max(held.first, group * turn), min(held.end, (group + 1) * turn)
+        if first < end:
+            runs.append(Rows(turn_start + first - group * turn, end - first, starts[module] + first - held.first))
+        turn_start += turn
+    if all(run.source_row == run.target_row for run in runs) and sum(run.length for run in runs) == turn_start:
+        return (Rows(0, turn_start, 0),)  # half as many copies for fused experts
+    return tuple(runs)
+
+
+def _expert_targets(name: str, one: Target, experts: Held) -> Iterator[tuple[str, Target]]:
+    """From the target of one expert's matrix: each expert's, by its global id, and then the stack's."""
+    rows = one.weight.shape[0] // experts.size
+    held_parts: list[str] = []
+    for expert in range(experts.total):
+        numbered, *parts = (part.replace(".experts.", f".experts.{expert}.") for part in (name, *one.parts))
+        matrices: tuple[Matrix, ...] = ()
+        if experts.first <= expert < experts.end:
+            matrices = (Matrix(None, (expert - experts.first) * rows),)
+            held_parts += parts
+        yield numbered, one._replace(parts=tuple(parts), matrices=matrices)
+
+    def stack(count: int, first: int) -> Target:
+        matrices = tuple(Matrix(first + place, place * rows) for place in range(experts.size))
+        return one._replace(shape=(count, *one.shape), parts=tuple(held_parts), matrices=matrices)
+
+    local = stack(experts.size, 0) if experts.size < experts.total else None
+    yield name, stack(experts.total, experts.first)._replace(local=local)
