@@ -39,6 +39,9 @@ def shape(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
 SHAPES = {
     "qwen3-1.7b": shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, tied=True),
     "qwen3-8b": shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, tied=False),
+    # Qwen3-30B-A3B with 12 of its 48 layers, so that a trainer's copy fits beside it.
+    "qwen3-moe": shape("qwen3_moe", 12, 2048, 6144, 32, 4, 128, 151936, tied=False)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
     "qwen2.5-7b": shape("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, tied=False),
     "llama-3.2-1b": shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
     "ernie-4.5-0.3b": shape("ernie4_5", 18, 1024, 3072, 16, 2, 128, 103424, tied=True),
@@ -92,7 +95,7 @@ def random_weights(config: dict[str, Any], device: str, dtype: str) -> dict[str,
     """What a new model has. They lie on the engine's GPU, as a trainer's do, if PyTorch can put them there."""
     decoder = Decoder(read_model(config).config, Ranks())
     targets = targets_of(decoder)
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for weight in decoder.weights:  # as transformers holds them: experts packed, and nothing else fused
         names = [weight.name] if decoder.cuts[weight].experts else targets[weight.name].parts
         shapes |= {name: targets[name].shape for name in names}

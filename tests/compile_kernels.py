@@ -6,17 +6,17 @@ python compile_kernels.py CAPABILITY
 import sys
 
 import host_runtime
-import ml_dtypes
-import numpy as np
-from tiny import FAMILIES
+from tiny import MOE_FAMILIES
 
 from rollout import RolloutEngine
+from rollout_examples.benchmark import random_weights
 from rollout_kernels.cuda import driver
 from rollout_kernels.cuda.compiler import compile_launch, variant
 from rollout_kernels.cuda.runtime import Launch
 
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 WIDE = {"hidden_size": 2048, "intermediate_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
+WIDE |= {"head_dim": 128, "moe_intermediate_size": 256, "num_experts": 32}
 
 
 class CompilingRuntime(host_runtime.HostRuntime):
@@ -34,20 +34,15 @@ class CompilingRuntime(host_runtime.HostRuntime):
 
 
 def compile_for(capability, config, dtype):
-    from rollout.models.decoder import Decoder
-    from rollout.models.origin import read_model
-
     chip = host_runtime.CHIP._replace(
         capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability], l2_bytes=50 << 20
     )
     driver.describe, driver.DriverRuntime = lambda ordinal: chip, CompilingRuntime
     engine = RolloutEngine(config, device="gpu:0", dtype=dtype)
-    weights = Decoder(read_model(config).config).weights
-    kinds = (np.float32, ml_dtypes.bfloat16)
-    engine.update_weights(
-        {w.name: np.zeros(w.shape[:: 1 if "embed" in w.name else -1], kinds[i % 2]) for i, w in enumerate(weights)},
-        layout="paddle",
-    )
+    weights = random_weights(config, "cpu", "bfloat16")
+    engine.update_weights(weights, layout="torch")
+    name = "layers.0.self_attn.o_proj.weight"
+    engine.update_weights({name: weights[name].T.astype("float32", order="C")}, partial=True, layout="paddle")
     with engine.session() as session:
         session.submit([1, 2, 3])
         session.poll()
@@ -55,6 +50,6 @@ def compile_for(capability, config, dtype):
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    compile_for(capability, FAMILIES["qwen3"] | WIDE | {"head_dim": 128, "num_hidden_layers": 2}, "bfloat16")
-    compile_for(capability, FAMILIES["ernie4_5"], "float32")
+    compile_for(capability, MOE_FAMILIES["qwen3_moe"] | WIDE, "bfloat16")
+    compile_for(capability, MOE_FAMILIES["ernie4_5_moe"], "float32")
     print(*sorted({binary.name for binary in CompilingRuntime.compiled.values()}))

@@ -8,7 +8,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-from rollout_kernels.cuda.runtime import Chip, Pointer, Product
+from rollout_kernels.cuda.runtime import Call, Chip, Pointer, Product
 from rollout_kernels.frameworks.views import numpy_dtype
 
 CHIP = Chip(
@@ -25,6 +25,7 @@ class HostRuntime:
     def __init__(self, ordinal, chip):
         self.chip = chip
         self.mapped = {}
+        self.stream, self.timeout, self.aborts = 7, None, []
         self.followed = []
         self._kept = []
         self._active = False
@@ -86,7 +87,9 @@ class HostRuntime:
     def run(self, program):
         assert self._active
         for step in program:
-            if isinstance(step, Product):
+            if isinstance(step, Call):
+                step.action()
+            elif isinstance(step, Product):
                 inputs = _matrix(step.inputs, step.rows, step.depth).astype(np.float32, copy=False)
                 weight = _matrix(step.weight, step.width, step.depth).astype(np.float32, copy=False)
                 with np.errstate(all="ignore"):

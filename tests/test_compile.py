@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-KERNELS = (
-    "add_and_norm attend attend_and_merge copy_pieces draw embed gate remove_banned rotate_and_cache scatter "
-    "skinny_product summarise_blocks"
-)
+KERNELS = """
+    add_and_norm attend attend_and_merge clear_counts copy_pieces draw embed expert_product gate list_pairs
+    remove_banned rotate_and_cache route scatter skinny_product sum_pairs summarise_blocks
+"""
 
 
 @pytest.mark.parametrize("capability", [80, 86, 90])

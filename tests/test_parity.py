@@ -1,15 +1,16 @@
 """Logprobs against transformers on the same weights."""
 
+import numpy as np
 import pytest
 from checks import assert_on_policy, logprob_errors, random_prompts, tokens
-from tiny import FAMILIES, reference_logprobs, tiny_model
+from tiny import FAMILIES, MOE_FAMILIES, reference_logprobs, tiny_model
 
 from rollout import RolloutEngine, SamplingParams
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | MOE_FAMILIES)
 def test_every_family_matches_through_a_swap_and_a_sleep(family, anywhere):
     first, second = tiny_model(family), tiny_model(family, seed=1)
     engine = RolloutEngine(first, seed=0, **anywhere)
@@ -22,7 +23,7 @@ def test_every_family_matches_through_a_swap_and_a_sleep(family, anywhere):
     assert_on_policy(second, engine.generate(prompts, params))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | MOE_FAMILIES)
 def test_ragged_groups_match_across_pages(family, native):
     model = tiny_model(family)
     engine = RolloutEngine(model, seed=0, **native)
@@ -33,9 +34,10 @@ def test_ragged_groups_match_across_pages(family, native):
     assert_on_policy(model, samples)
 
 
-def test_long_prompts_and_large_batches_match(native):
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_long_prompts_and_large_batches_match(family, native):
     """More tokens than a prefill step takes, and more rows than the sampler takes at a time."""
-    model = tiny_model("qwen3", max_position_embeddings=16384)
+    model = tiny_model(family, max_position_embeddings=16384)
     engine = RolloutEngine(model, seed=0, **native)
     prompts = random_prompts([9000, 700, 5])
     params = [SamplingParams(n=n, max_tokens=3, ignore_eos=True) for n in (2, 70, 600)]
@@ -67,6 +69,21 @@ def test_bfloat16_matches_at_every_batch_size(rows):
     errors = logprob_errors(model, samples)
     assert errors.mean() < 0.03
     assert errors.max() < 0.2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+def test_bfloat16_experts_match_and_repeat_exactly(family):
+    """The median, because rounding can tip a token to another expert."""
+    model = tiny_model(family, hidden_size=768, intermediate_size=256, moe_intermediate_size=192).cuda()
+    engine = RolloutEngine(model, dtype="bfloat16")
+    params = SamplingParams(n=100, max_tokens=range(1, 101), ignore_eos=True, seed=0)
+    runs = []
+    for _ in range(2):
+        with engine.generating(model):
+            runs.append(engine.generate(random_prompts([300, 7]), params))
+    assert np.median(logprob_errors(model, runs[0][::9])) < 0.03
+    assert all(np.array_equal(first.logprobs, second.logprobs) for first, second in zip(*runs, strict=True))
 
 
 def test_greedy_takes_the_likeliest_token(native):

@@ -7,6 +7,7 @@ from rollout.placement import Placement
 from rollout_kernels.backend import Copy, ModelSpec, Rotary, Weight
 from rollout_kernels.batch import BROKEN, FINISHED, PREVIOUS_TOKEN, SAMPLING_BLOCK, Batch, Sampling, Spans
 from rollout_kernels.device import Device, parse_device
+from rollout_kernels.ranks import Ranks
 
 ROWS = 16
 
@@ -31,7 +32,9 @@ class Head:
             forward=lambda ops: ops.decoding and ops.sample(ops.embed(table), norm, head),
         )
         kind = parse_device(options["device"])[0]
-        self.backend = Placement(Device(kind), "paddle" if kind == "cpu" else "cuda", "float32").open(spec, None)
+        self.backend = Placement(Device(kind), "paddle" if kind == "cpu" else "cuda", "float32").open(
+            spec, None, Ranks()
+        )
         self.backend.acquire_weights()
         # The norm turns a one-hot row into 4 times that.
         values = [np.eye(vocab, ROWS, dtype=np.float32), np.ones(ROWS, np.float32), self.logits.T / 4]

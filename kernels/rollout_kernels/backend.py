@@ -1,7 +1,7 @@
 """The contract between the engine and a device: the ops that models are wired from, and the memory they run in."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from rollout_kernels.batch import Batch, Drawn, Floats
@@ -9,15 +9,42 @@ from rollout_kernels.batch import Batch, Drawn, Floats
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A tensor that the backend stores for the model, in the model's dtype. Matrices are [out, in]."""
+    """A tensor that the backend stores for the model. Matrices are [out, in]."""
 
     name: str
     shape: tuple[int, ...]
+    dtype: str | None = None  # if not the model's
 
 
 class Linear(NamedTuple):
     weight: Weight
     bias: Weight | None = None
+
+
+class Experts(NamedTuple):
+    """One layer's mixture. Its experts' matrices are stacked along their rows, those that this rank holds only."""
+
+    router: Weight  # [all experts, hidden]
+    choice_bias: Weight | None  # float32; counts when experts are chosen, but not in their weights
+    gate_up: Weight  # [held * 2 * size, hidden]: each expert's gates, then its ups
+    down: Weight  # [held * hidden, size]
+    shared: tuple[Linear, Linear] | None  # the gate_up and down of an MLP that every token goes through
+
+
+class Routing(NamedTuple):
+    """A float32 softmax over all experts, of which a token takes the `top_k` likeliest."""
+
+    experts: int
+    top_k: int
+    normalize: bool  # their probabilities are divided by their sum, or by 1e-12 if that is more
+    expert_size: int  # on this rank
+
+
+class Scales(NamedTuple):
+    embedding: float = 1.0
+    attention: float = 1.0  # of the scores, besides head_dim ** -0.5
+    residual: float = 1.0  # of all that is added to the residual stream
+    logits: float = 1.0
 
 
 class Rotary(NamedTuple):
@@ -34,6 +61,10 @@ class Ops(Protocol):
 
     @property
     def decoding(self) -> bool: ...
+
+    @property
+    def runs_last_layer(self) -> bool:
+        """False if the step may end once the cache is full: it is prefill, and no other rank needs its experts."""
 
     def embed(self, table: Weight) -> Any:
         """Start the residual stream. A finished seat gets any finite or non-finite values: nothing reads them."""
@@ -53,7 +84,10 @@ class Ops(Protocol):
         """RMS norm, project to all gates and then all ups, and return silu(gate) * up."""
 
     def add_projection(self, hidden: Any, inputs: Any, linear: Linear) -> Any:
-        """Return the residual stream plus the projection of `inputs`."""
+        """Return the residual stream plus the projection of `inputs`, summed over the tensor shard."""
+
+    def add_experts(self, hidden: Any, norm: Weight, experts: Experts) -> Any:
+        """RMS norm, and return the residual stream plus the mixture's result. A finished seat goes to no expert."""
 
     def sample(self, hidden: Any, norm: Weight, head: Weight) -> None:
         """RMS norm, project to float32 logits and draw each row's token, which its seat remembers."""
@@ -61,12 +95,12 @@ class Ops(Protocol):
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All that a backend knows about a model."""
+    """All that a backend knows about a model. Heads and MLP sizes are this rank's."""
 
     dtype: str  # "bfloat16", "float16" or "float32"
     layers: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # of the widest MLP that is not a routed expert
     heads: int
     kv_heads: int
     head_dim: int
@@ -77,10 +111,13 @@ class ModelSpec:
     rotary: Rotary
     weights: Sequence[Weight]
     forward: Callable[[Ops], None]
+    routing: Routing | None = None
+    scales: Scales = field(default_factory=Scales)
+    blank_token: int | None = None  # is embedded as zeros, like the `padding_idx` of a Paddle embedding
 
 
 class Copy(NamedTuple):
-    """Whole rows of a source tensor, bound for rows of a weight. A vector's rows are its elements."""
+    """Part of a source tensor, bound for whole rows of a weight. A vector's rows are its elements."""
 
     source: int  # index into the tensors given with it
     transposed: bool  # the source is [in, out], so its columns are the rows meant here
@@ -89,6 +126,8 @@ class Copy(NamedTuple):
     target: Weight
     target_row: int
     verify: bool = False  # write nothing: the weight must already hold these values, once they are cast
+    source_column: int = 0  # the first of as many as the weight has
+    source_matrix: int | None = None  # which one, if the source is a 3-D stack of matrices
 
 
 class Limits(NamedTuple):
@@ -113,13 +152,15 @@ class Memory:
 
 
 class Backend(Protocol):
-    """Runs one model on one device. Built as `Backend(spec, device, max_memory)`, holding no device memory.
+    """Runs one model on one device. Built as `Backend(spec, device, max_memory, ranks)`, holding no device memory.
 
     A method that needs more memory than the device has, or than `max_memory` allows, raises `MemoryError` and
-    holds no more than it did before.
+    holds no more than it did before. One that waits for a dead or silent rank raises `ConnectionError` or
+    `TimeoutError`.
     """
 
     limits: Limits
+    exchange: str | None  # what carries tokens between expert ranks: "deep_ep", "nccl" or "collectives"
 
     def acquire_weights(self) -> None:
         """Take memory for the weights, unless it is held already. New memory holds garbage."""
@@ -133,6 +174,10 @@ class Backend(Protocol):
 
     def acquire_workspace(self) -> None:
         """Take what `run` needs besides weights and pages, unless it is held already."""
+
+    def connect(self) -> None:
+        """With several ranks, take what they talk through, unless it is held already. Collective, as `run`,
+        `release` and `close` then are; called once every rank has its workspace."""
 
     def grow_cache(self, pages: int) -> int:
         """Try to hold `pages` pages, keeping their contents. Returns how many are held, which may be more or fewer."""

@@ -61,6 +61,14 @@ class Sampling(NamedTuple):
     stop_end: Ints
 
 
+class Vote(NamedTuple):
+    """What the ranks that share experts run in one step. One with no work runs a prefill batch of no tokens."""
+
+    most_tokens: int  # on any of them; at least 1
+    any_decoding: bool
+    any_prefilling: bool
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step. A prefill step only fills the cache; a decode step has one token a seat and draws the next.
@@ -78,6 +86,7 @@ class Batch:
     changed_pages: Ints  # distinct flat indices of the entries written since the last step
     id_lists: Ints  # the same object for as long as its values stay the same
     sampling: Sampling | None  # None for prefill
+    vote: Vote | None = None  # with expert parallelism only
 
 
 class Drawn(NamedTuple):

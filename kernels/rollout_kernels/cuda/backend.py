@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from rollout_kernels.backend import Copy, Limits, Memory, ModelSpec
-from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Ints
+from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Ints, Vote
 from rollout_kernels.cuda import driver
 from rollout_kernels.cuda.buffers import PAGE_UPDATES, SEATS, Cache, Weights, Workspace
 from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.kernels.rows import scatter
+from rollout_kernels.cuda.links import Links
 from rollout_kernels.cuda.memory import DeviceMemory
 from rollout_kernels.cuda.ops import CudaOps
-from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip, Launch, Program
+from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip, Launch, Program, launch
 from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
 from rollout_kernels.cuda.weights import WeightWriter
 from rollout_kernels.device import Device
+from rollout_kernels.ranks import Ranks
 
 LAG = 2
 
@@ -27,19 +29,24 @@ LAG = 2
 class CudaBackend:
     """Touches the GPU only when it is first given weights."""
 
-    def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None) -> None:
+    def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None, ranks: Ranks) -> None:
         chip = driver.describe(device.ordinal)
         if chip.capability < 80:
             raise ValueError(f"the cuda backend needs compute capability 8.0, but {device} has {chip.capability / 10}")
         page_bytes = 2 * spec.layers * spec.kv_heads * PAGE_SIZE * spec.head_dim * ITEM_BYTES[spec.dtype]
         self.limits = Limits(SEATS, PREFILL_TOKENS, LAG, page_bytes)
-        self._arguments = spec, device, chip, max_memory
+        self._arguments = spec, device, chip, max_memory, ranks
         self._opened: Gpu | None = None
 
     @property
     def _gpu(self) -> "Gpu":
         self._opened = self._opened or Gpu(*self._arguments)
         return self._opened
+
+    @property
+    def exchange(self) -> str | None:
+        exchange = self._opened.links.exchange if self._opened else None
+        return exchange.name if exchange else None
 
     def acquire_weights(self) -> None:
         gpu = self._gpu
@@ -56,6 +63,11 @@ class CudaBackend:
             with gpu.runtime.active():
                 gpu.wake()
 
+    def connect(self) -> None:
+        gpu = self._gpu
+        with gpu.runtime.active():
+            gpu.links.connect(gpu.tuning.spec, gpu.work)
+
     def grow_cache(self, pages: int) -> int:
         gpu = self._gpu
         with gpu.runtime.active():
@@ -70,12 +82,13 @@ class CudaBackend:
         if gpu := self._opened:
             with gpu.runtime.active():
                 gpu.memory.release_all(keep=gpu.weights.arena if keep_weights else None)
+                gpu.links.release()
 
     def memory(self) -> Memory:
         if not (gpu := self._opened):
             return Memory()
-        weights, kv = gpu.weights.arena.size, gpu.cache.arena.size
-        return Memory(weights=weights, kv=kv, workspace=gpu.memory.held - weights - kv)
+        named = gpu.weights.arena.size, gpu.cache.arena.size, gpu.memory.expert_buffers
+        return Memory(*named, workspace=gpu.memory.held - sum(named))
 
     def close(self) -> None:
         if self._opened:
@@ -86,7 +99,7 @@ class CudaBackend:
 class Gpu:
     """One model's addresses and graphs on one GPU, and the steps that run on them."""
 
-    def __init__(self, spec: ModelSpec, device: Device, chip: Chip, max_memory: int | None) -> None:
+    def __init__(self, spec: ModelSpec, device: Device, chip: Chip, max_memory: int | None, ranks: Ranks) -> None:
         self.runtime = driver.DriverRuntime(device.ordinal, chip)
         self.memory = DeviceMemory(self.runtime, device.ordinal, max_memory)
         self.close = weakref.finalize(self, self.memory.close)
@@ -95,10 +108,11 @@ class Gpu:
         with self.runtime.active():
             self.weights = Weights(self.memory, self.tuning)
             self.cache = Cache(self.memory, self.tuning)
-            self.work = Workspace(self.memory, self.tuning)
+            self.work = Workspace(self.memory, self.tuning, ranks.expert.size)
             self.writer = WeightWriter(self.runtime, self.memory, device, self.weights.pointers)
             self._results, self._results_pointer = self.runtime.host_words((LAG + 1) * SEATS * 3)
-        self._decode_steps = 0
+        self.links = Links(ranks, self.runtime, self.memory, device)
+        self._steps = 0
         self._id_lists: Ints | None = None
 
     def wake(self) -> None:
@@ -107,22 +121,26 @@ class Gpu:
         self._id_lists = None
 
     def run(self, batch: Batch) -> Callable[[], Drawn | None]:
-        rows = len(batch.token_ids)
-        graphs = self._graphs
+        rows, vote, graphs = len(batch.token_ids), batch.vote, self._graphs
         self._update_tables(batch)
-        cache_slots = self.cache.place(batch.cache_slots, PAGE_SIZE)
-        if batch.sampling is None:
-            step = StepInputs(self.work.inputs, self.tuning, rows, decoding=False)
-            self.runtime.upload(self.work.inputs.address, step.pack(batch, cache_slots, 0))
-            self.runtime.run(self.program(step))
-            return self.runtime.mark()
-
-        step, replay = graphs[bisect.bisect_left(BUCKETS, rows)]
-        self._decode_steps += 1
-        first = self._decode_steps % (LAG + 1) * SEATS
-        self.runtime.upload(self.work.inputs.address, step.pack(batch, cache_slots, first))
-        replay()
+        all_decoding = not vote.any_prefilling if vote else batch.sampling is not None
+        replay: Callable[[], None] | None
+        if all_decoding:
+            step, replay = graphs[bisect.bisect_left(BUCKETS, vote.most_tokens if vote else rows)]
+        else:
+            step = StepInputs(self.work.inputs, self.tuning, max(rows, 1), decoding=batch.sampling is not None)
+            replay = None
+        self._steps += 1
+        first = self._steps % (LAG + 1) * SEATS
+        words = step.pack(batch, self.cache.place(batch.cache_slots, PAGE_SIZE), first)
+        self.runtime.upload(self.work.inputs.address, words)
+        if replay:
+            replay()
+        else:
+            self.runtime.run(self.program(step, vote))
         wait, results = self.runtime.mark(), self._results.reshape(-1, 3)[first : first + rows]
+        if batch.sampling is None:
+            return wait
 
         def drawn() -> Drawn:
             wait()
@@ -131,8 +149,8 @@ class Gpu:
 
         return drawn
 
-    def program(self, step: StepInputs) -> Program:
-        ops = CudaOps(self.tuning, self.weights, self.cache, self.work, self._results_pointer, step)
+    def program(self, step: StepInputs, vote: Vote | None = None) -> Program:
+        ops = CudaOps(self.tuning, self.weights, self.cache, self.work, self._results_pointer, step, self.links, vote)
         self.tuning.spec.forward(ops)
         return ops.program
 
@@ -140,11 +158,13 @@ class Gpu:
     def _graphs(self) -> list[tuple[StepInputs, Callable[[], None]]]:
         """Everything is compiled and captured before the first step, so that no later one stalls."""
         steps = [StepInputs(self.work.inputs, self.tuning, rows, decoding=True) for rows in BUCKETS]
-        programs = [self.program(step) for step in steps]
         small = [rows for rows in BUCKETS if rows <= SKINNY_ROWS] + [PREFILL_TOKENS]
-        prefills = [self.program(StepInputs(self.work.inputs, self.tuning, rows, decoding=False)) for rows in small]
-        self.runtime.compile([*programs, *prefills, [self._scatter_pages(1)]])
-        return [(step, self.runtime.capture(program)) for step, program in zip(steps, programs, strict=True)]
+        prefills = [StepInputs(self.work.inputs, self.tuning, rows, decoding=False) for rows in small]
+        exchange = self.links.exchange
+        programs = [self.program(step, Vote(step.rows, True, False) if exchange else None) for step in steps + prefills]
+        self.runtime.compile([*programs, [self._scatter_pages(1)]])
+        capture = exchange.graph if exchange else lambda _, program: self.runtime.capture(program)
+        return [(step, capture(step.rows, program)) for step, program in zip(steps, programs, strict=False)]
 
     def _update_tables(self, batch: Batch) -> None:
         for start in range(0, len(batch.changed_pages), PAGE_UPDATES):
@@ -158,5 +178,4 @@ class Gpu:
             self._id_lists = batch.id_lists
 
     def _scatter_pages(self, count: int) -> Launch:
-        arguments = self.work.page_table, self.work.page_updates, count
-        return Launch(scatter, (-(-count // 512),), arguments, {"BLOCK": 512})
+        return launch(scatter, (-(-count // 512),), self.work.page_table, self.work.page_updates, count, BLOCK=512)

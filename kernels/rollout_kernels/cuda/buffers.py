@@ -2,12 +2,21 @@
 
 from triton import next_power_of_2
 
+from rollout_kernels.backend import ModelSpec, Routing
 from rollout_kernels.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
 from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.kernels.cutoff import TILE_ROWS
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.cuda.runtime import ITEM_BYTES, PRODUCT_SCRATCH_BYTES, Pointer
-from rollout_kernels.cuda.tuning import BUCKETS, LOGIT_ROWS, MOST_SPLITS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
+from rollout_kernels.cuda.tuning import (
+    BUCKETS,
+    LOGIT_ROWS,
+    LOW_LATENCY_TOKENS,
+    MOST_SPLITS,
+    PREFILL_TOKENS,
+    SKINNY_ROWS,
+    Tuning,
+)
 
 SEATS = BUCKETS[-1]
 PAGE_UPDATES = 1 << 16  # applied at a time
@@ -17,7 +26,9 @@ class Weights:
     def __init__(self, memory: DeviceMemory, tuning: Tuning) -> None:
         self.arena = memory.arena()
         layout = Layout(self.arena.address)
-        self.pointers = {weight: layout.take(tuning.spec.dtype, *weight.shape) for weight in tuning.spec.weights}
+        self.pointers = {
+            weight: layout.take(weight.dtype or tuning.spec.dtype, *weight.shape) for weight in tuning.spec.weights
+        }
         self.size = layout.size
 
 
@@ -48,8 +59,34 @@ class Cache:
         return indices + indices // block * (block * (self._layers - 1))
 
 
+class ExpertSpace:
+    def __init__(self, layout: Layout, spec: ModelSpec, routing: Routing, ranks: int) -> None:
+        take, top_k = layout.take, routing.top_k
+        self.routing, self.held = routing, routing.experts // ranks
+        self.rows_per_rank = max(PREFILL_TOKENS // ranks // 16 * 16, 4 * LOW_LATENCY_TOKENS)  # exchanged at a time
+        self.rows = ranks * self.rows_per_rank
+        exact = any(weight.dtype and len(weight.shape) == 2 for weight in spec.weights)
+        self.unrounded = take("float32", PREFILL_TOKENS * exact, spec.hidden_size)  # for a float32 router
+        self.choices = take("int64", PREFILL_TOKENS, top_k)
+        self.weights = take("float32", PREFILL_TOKENS, top_k)
+        self.mixed = take(spec.dtype, PREFILL_TOKENS, spec.hidden_size)
+        self.counts = take("int32", next_power_of_2(self.held))
+        self.lists = take("int32", self.held, self.rows)
+        remote = self.rows * (ranks > 1)
+        self.received = (
+            take(spec.dtype, remote, spec.hidden_size),
+            take("int64", remote, top_k),
+            take("float32", remote, top_k),
+        )
+        pairs = max(self.rows * top_k, routing.experts * LOW_LATENCY_TOKENS * (ranks > 1))
+        self.gated = take(spec.dtype, pairs, routing.expert_size)
+        self.results = take(spec.dtype, pairs, spec.hidden_size)
+
+
 class Workspace:
-    def __init__(self, memory: DeviceMemory, tuning: Tuning) -> None:
+    experts: ExpertSpace  # if the model has any
+
+    def __init__(self, memory: DeviceMemory, tuning: Tuning, expert_ranks: int) -> None:
         spec, dtype, tokens = tuning.spec, tuning.spec.dtype, PREFILL_TOKENS
         self.arena, self.id_arena = memory.arena(), memory.arena()
         self.id_lists = Pointer(self.id_arena.address, "int32")
@@ -66,6 +103,7 @@ class Workspace:
 
         attention = spec.heads * spec.head_dim
         widest = max(2 * spec.intermediate_size, attention + 2 * spec.kv_heads * spec.head_dim, spec.hidden_size)
+        widest = max(widest, 2 * spec.routing.experts if spec.routing else 0)
         self.live = take("int32", tokens)
         self.angles = take("float32", tokens, spec.head_dim)
         self.residual = take("float32", tokens, spec.hidden_size)
@@ -85,4 +123,6 @@ class Workspace:
         self.block_masses = take("float32", LOGIT_ROWS, self.blocks)
         self.gathered = take("float32", LOGIT_ROWS, TILE_ROWS.value, SAMPLING_BLOCK)
         self.banned = take("float32", LOGIT_ROWS, 2)
+        if spec.routing:
+            self.experts = ExpertSpace(layout, spec, spec.routing, expert_ranks)
         self.size = layout.size

@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import threading
+import time
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -12,7 +14,7 @@ from cuda.bindings import driver as cu
 from nvmath.bindings import cublas
 
 from rollout_kernels.cuda.compiler import compile_launch, variant
-from rollout_kernels.cuda.runtime import PRODUCT_SCRATCH_BYTES, Chip, Launch, Pointer, Product, Program
+from rollout_kernels.cuda.runtime import PRODUCT_SCRATCH_BYTES, Call, Chip, Launch, Pointer, Product, Program
 
 STAGING_BYTES = 16 << 20
 _CUBLAS_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
@@ -81,20 +83,23 @@ def _current(context: Any) -> Iterator[None]:
 class DriverRuntime:
     def __init__(self, ordinal: int, chip: Chip) -> None:
         self.chip = chip
+        self.timeout: float | None = None
+        self.aborts: list[Callable[[], None]] = []
         self._ordinal = ordinal
         self._lease = ExitStack()
         self._context = self._lease.enter_context(_primary_context(ordinal))
-        self._owned = ExitStack()
+        self._owned, self._graphs = ExitStack(), ExitStack()
         self._kernels: dict[Hashable, tuple[Any, Any]] = {}
         self._values = np.zeros(64, np.int64)  # Triton adds null scratch pointers after a kernel's own parameters
         self._parameters = self._values.ctypes.data + 8 * np.arange(len(self._values))
         self._staged = 0
         with self.active():
             self._stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
+            self.stream = int(self._stream)
             self._staging = self.host_words(STAGING_BYTES // 4)[0].view(np.uint8)
             self._cublas = cublas.create()
             self._owned.callback(cublas.destroy, self._cublas)
-            cublas.set_stream(self._cublas, int(self._stream))
+            cublas.set_stream(self._cublas, self.stream)
             cublas.set_math_mode(self._cublas, _FLOAT32_REDUCTIONS)
 
     def active(self) -> Any:
@@ -141,7 +146,7 @@ class DriverRuntime:
         for start in range(0, len(data), STAGING_BYTES):
             part = data[start : start + STAGING_BYTES]
             if self._staged + len(part) > STAGING_BYTES:
-                check(cu.cuStreamSynchronize(self._stream))
+                self.mark()()
                 self._staged = 0
             staged = self._staging[self._staged : self._staged + len(part)]
             staged[:] = part
@@ -153,7 +158,7 @@ class DriverRuntime:
 
     def download(self, address: int, array: np.ndarray) -> None:
         self.copy(array.ctypes.data, address, array.nbytes)
-        check(cu.cuStreamSynchronize(self._stream))
+        self.mark()()
 
     def follow(self, stream: int, ordinal: int) -> None:
         with _primary_context(ordinal) as context, _current(context):
@@ -172,18 +177,18 @@ class DriverRuntime:
             self._kernels[key] = self._load(binary)
 
     def run(self, program: Program) -> None:
+        overlap = False  # only with a kernel of this program, as other libraries also queue events and copies
         for step in program:
-            if isinstance(step, Product):
+            if isinstance(step, Call):
+                step.action()
+            elif isinstance(step, Product):
                 self._multiply(step)
-                continue
-            key = variant(step)
-            if key not in self._kernels:
-                self.compile([program])
-            function, config = self._kernels[key]
-            config.gridDimX, config.gridDimY, config.gridDimZ = (*step.grid, 1, 1)[:3]
-            values = [arg.address if isinstance(arg, Pointer) else arg for arg in step.args if arg is not None]
-            self._values[: len(values) + 2] = *values, 0, 0
-            check(cu.cuLaunchKernelEx(config, function, self._parameters.ctypes.data, 0))
+            else:
+                key = variant(step)
+                if key not in self._kernels:
+                    self.compile([program])
+                self._launch(step, *self._kernels[key], overlap)
+            overlap = self.chip.overlaps_kernels and not isinstance(step, Call)
 
     def capture(self, program: Program) -> Callable[[], None]:
         # Relaxed, so that the trainer's other threads can go on using CUDA.
@@ -193,7 +198,8 @@ class DriverRuntime:
         finally:
             captured = cu.cuStreamEndCapture(self._stream)
         try:
-            graph = self._own(cu.cuGraphInstantiate(check(captured), 0), cu.cuGraphExecDestroy)
+            graph = check(cu.cuGraphInstantiate(check(captured), 0))
+            self._graphs.callback(cu.cuGraphExecDestroy, graph)
         finally:
             cu.cuGraphDestroy(captured[1])
         return lambda: check(cu.cuGraphLaunch(graph, self._stream))
@@ -202,6 +208,13 @@ class DriverRuntime:
         event = _record(self._stream)
 
         def wait() -> None:
+            start = time.monotonic()
+            while self.timeout and cu.cuEventQuery(event)[0] == cu.CUresult.CUDA_ERROR_NOT_READY:
+                if time.monotonic() - start > self.timeout:
+                    # Aborting waits for graphs that hold the communicator, so it goes on in the background.
+                    threading.Thread(target=self._abort, daemon=True).start()
+                    raise TimeoutError(f"a step has waited {self.timeout} s for the other ranks")
+                time.sleep(2e-5)
             check(cu.cuEventSynchronize(event))
             check(cu.cuEventDestroy(event))
 
@@ -209,7 +222,14 @@ class DriverRuntime:
 
     def close(self) -> None:
         with self._lease, self.active():
+            self._graphs.close()
+            self._abort()
             self._owned.close()
+
+    def _abort(self) -> None:
+        with self.active():
+            while self.aborts:
+                self.aborts.pop()()
 
     def _own(self, result: tuple[Any, ...], destroy: Callable[[Any], Any]) -> Any:
         handle = check(result)
@@ -230,12 +250,18 @@ class DriverRuntime:
         config = cu.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.metadata.num_warps, 1, 1
         config.sharedMemBytes, config.hStream = binary.metadata.shared, self._stream
-        if self.chip.overlaps_kernels:
-            overlap = cu.CUlaunchAttribute()
-            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+        overlap = cu.CUlaunchAttribute()
+        overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        overlap.value.programmaticStreamSerializationAllowed = 1
+        config.attrs = [overlap]
         return function, config
+
+    def _launch(self, step: Launch, function: Any, config: Any, overlap: bool) -> None:
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*step.grid, 1, 1)[:3]
+        config.numAttrs = int(overlap)
+        values = [arg.address if isinstance(arg, Pointer) else arg for arg in step.args if arg is not None]
+        self._values[: len(values) + 2] = *values, 0, 0
+        check(cu.cuLaunchKernelEx(config, function, self._parameters.ctypes.data, 0))
 
     def _multiply(self, product: Product) -> None:
         out, inputs, weight, rows, width, depth, scratch, add = product

@@ -65,14 +65,16 @@ class StepInputs:
         fields = words[: self._last_at].reshape(self._shape)
         fields[:4, :count] = batch.token_ids, batch.positions, batch.seats, cache_slots
         fields[0, count:] = PADDING
-        if batch.sampling is None:
+        if not count:
+            items = np.zeros((0, 7), np.int32)
+        elif batch.sampling is None:
             items = _causal_items(batch.spans, self._tokens)
         else:
             items, last = self._decode_items(batch)
             _write_items(words, self._last_at, last)
             fields[4, :count] = last[:, 6].cumsum() - last[:, 6]
-            fields[5] = np.arange(first_result, first_result + self._shape[1])
             fields[6:, :count] = [values.view(np.int32) for values in batch.sampling]
+        fields[5:6] = np.arange(first_result, first_result + self._shape[1])
         self.item_count = len(items)
         return words[: _write_items(words, self._items_at, items)]
 

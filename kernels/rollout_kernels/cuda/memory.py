@@ -43,10 +43,18 @@ class DeviceMemory:
         self._ordinal = ordinal
         self._max_memory = max_memory
         self._arenas: list[Arena] = []
+        self.expert_buffers = 0  # bytes that DeepEP holds for the engine
 
     @property
     def held(self) -> int:
-        return sum(arena.size for arena in self._arenas)
+        return sum(arena.size for arena in self._arenas) + self.expert_buffers
+
+    def has_room(self, size: int) -> bool:
+        return self._room(size) >= size
+
+    def empty_trainers_caches(self) -> None:
+        for framework in imported_frameworks():
+            framework.empty_cache(self._ordinal)
 
     def arena(self) -> Arena:
         self._arenas.append(Arena(self._runtime, self._runtime.chip.memory))
@@ -55,7 +63,7 @@ class DeviceMemory:
     def require(self, arena: Arena, size: int, purpose: str) -> None:
         """Grow to `size` bytes, or raise and stay as it was."""
         missing = round_up(size, self._runtime.chip.granularity) - arena.size
-        if missing > 0 and (self._room(missing) < missing or not self._map(arena, missing)):
+        if missing > 0 and not (self.has_room(missing) and self._map(arena, missing)):
             cap = "" if self._max_memory is None else f" within max_memory={self._max_memory}"
             raise MemoryError(
                 f"{purpose} need {missing / 2**20:.0f} MiB, but gpu:{self._ordinal} has room for only "
@@ -91,8 +99,7 @@ class DeviceMemory:
         allowed = (self._max_memory or self._runtime.chip.memory) - self.held
         free = self._runtime.free_bytes() - DRIVER_BYTES
         if free < min(wanted, allowed):
-            for framework in imported_frameworks():
-                framework.empty_cache(self._ordinal)
+            self.empty_trainers_caches()
             free = self._runtime.free_bytes() - DRIVER_BYTES
         granularity = self._runtime.chip.granularity
         return max(min(allowed, free), 0) // granularity * granularity

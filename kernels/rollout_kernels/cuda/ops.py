@@ -6,13 +6,17 @@ from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.backend import Linear, Weight
-from rollout_kernels.batch import SAMPLING_BLOCK
+from rollout_kernels.backend import Experts, Linear, Weight
+from rollout_kernels.batch import SAMPLING_BLOCK, Vote
 from rollout_kernels.cuda.buffers import Cache, Weights, Workspace
+from rollout_kernels.cuda.experts import HeldExperts, Routed
 from rollout_kernels.cuda.inputs import Fields, StepInputs
 from rollout_kernels.cuda.kernels import attention, matmul, rows, sampling
-from rollout_kernels.cuda.runtime import Launch, Pointer, Product
+from rollout_kernels.cuda.kernels.experts import route
+from rollout_kernels.cuda.links import Links
+from rollout_kernels.cuda.runtime import Call, Launch, Pointer, Product, launch
 from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, ProductTile, Tuning
+from rollout_kernels.ranks import Shard
 
 
 class Projected(NamedTuple):
@@ -33,11 +37,17 @@ class CudaOps:
     work: Workspace
     results: Pointer
     step: StepInputs
-    program: list[Launch | Product] = field(default_factory=list)
+    links: Links
+    vote: Vote | None
+    program: list[Launch | Product | Call] = field(default_factory=list)
 
     @property
     def decoding(self) -> bool:
         return self.step.decoding
+
+    @property
+    def runs_last_layer(self) -> bool:
+        return self.vote.any_decoding if self.vote else self.decoding
 
     def embed(self, table: Weight) -> Projected:
         spec, work, fields = self.tuning.spec, self.work, self.step.fields
@@ -51,6 +61,8 @@ class CudaOps:
             HALF=spec.head_dim // 2,
             HALF_BLOCK=self.tuning.dim_block // 2,
             ROTARY_SCALE=float(spec.rotary.scale),
+            SCALE=float(spec.scales.embedding),
+            BLANK=-1 if spec.blank_token is None else spec.blank_token,
         )
         return Projected(None, None, 0)
 
@@ -71,6 +83,7 @@ class CudaOps:
             HALF_BLOCK=self.tuning.dim_block // 2,
             HEAD_BLOCK=head_block,
             INTERLEAVED=spec.rotary.interleaved,
+            QUERY_SCALE=float(spec.scales.attention),
             SPLITS=splits,
             EPS=spec.norm_eps,
         )
@@ -80,7 +93,7 @@ class CudaOps:
         work, step = self.work, self.step
         if not step.decoding:
             results = work.attended, None, None
-            self._attend(attention.attend, step.item_count, step.tile, layer, *results, step.items, queries)
+            self._attend(attention.attend, max(step.item_count, 1), step.tile, layer, *results, step.items, queries)
             return work.attended
         parts = work.scratch.cast("float32"), work.log_masses, step.fields.first_parts
         self._attend(attention.attend, step.tile.items, step.tile, layer, *parts, step.items, queries)
@@ -102,27 +115,44 @@ class CudaOps:
         return work.attended
 
     def project_gated(self, hidden: Projected, norm: Weight, gate_up: Linear) -> Pointer:
-        normed, out = self._norm(hidden, norm), self.work.gated
-        width, depth = gate_up.weight.shape
-        tile = self.tuning.product(self.step.rows, width, depth, splittable=False)
-        if tile and not gate_up.bias:
-            self._skinny(out, normed, gate_up.weight, self.step.rows, tile, gated=True)
-        else:
-            parts, bias, splits = self._project(normed, gate_up)
-            grid = self.step.rows, cdiv(width // 2, 2048)
-            self._launch(rows.gate, grid, out, parts, bias, WIDTH=width // 2, BLOCK=2048, SPLITS=splits)
-        return out
+        return self._gated(self._norm(hidden, norm), gate_up)
 
     def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
+        count, bias = self.step.rows, self._pointer(linear.bias)
         width, depth = linear.weight.shape
-        if self.tuning.product(self.step.rows, width, depth, splittable=True):
+        if self.links.tensor:
+            out = self.work.scratch.cast(inputs.dtype)
+            self._multiply(
+                out, inputs, linear.weight, count, self.tuning.product(count, width, depth, splittable=False)
+            )
+            return self._summed_over_ranks(out, bias)
+        if self.tuning.product(count, width, depth, splittable=True) or self.tuning.spec.scales.residual != 1:
             return self._project(inputs, linear)
-        self._multiply(self.work.residual, inputs, linear.weight, self.step.rows, None, add=True)
-        return Projected(None, self._pointer(linear.bias), 0)
+        self._multiply(self.work.residual, inputs, linear.weight, count, None, add=True)
+        return Projected(None, bias, 0)
+
+    def add_experts(self, hidden: Projected, norm: Weight, experts: Experts) -> Projected:
+        space, exchange, size = self.work.experts, self.links.exchange, self.tuning.spec.hidden_size
+        unrounded = space.unrounded if experts.router.dtype else None
+        normed = self._norm(hidden, norm, unrounded)
+        total = self.vote.most_tokens if self.vote else self.step.rows
+        self._route(unrounded or normed, experts, total)
+        held, top_k = HeldExperts(self.tuning, self.weights, space, experts), space.routing.top_k
+        all_decoding = self.vote is not None and not self.vote.any_prefilling and total <= space.rows_per_rank
+        for first in range(0, total, space.rows_per_rank):
+            routing = space.choices.plus(first * top_k), space.weights.plus(first * top_k)
+            count = min(total - first, space.rows_per_rank)
+            routed = Routed(count, normed.plus(first * size), *routing, space.mixed.plus(first * size))
+            self.program += exchange.mix(routed, held, all_decoding) if exchange else held.run(routed)
+        if not experts.shared:
+            return self._summed_over_ranks(space.mixed, None)
+        gate_up, down = experts.shared
+        self._multiply(space.mixed, self._gated(normed, gate_up), down.weight, self.step.rows, None, add=True)
+        return self._summed_over_ranks(space.mixed, self._pointer(down.bias))
 
     def sample(self, hidden: Projected, norm: Weight, head: Weight) -> None:
         spec, work = self.tuning.spec, self.work
-        normed, logits = self._norm(hidden, norm), work.scratch.cast("float32")
+        normed, logits = self._norm(hidden, norm, scale=spec.scales.logits), work.scratch.cast("float32")
         vocabulary: dict[str, Any] = {"VOCAB": spec.vocab_size, "LIMIT": spec.vocab_limit}
         for first in range(0, self.step.rows, LOGIT_ROWS):
             count = min(self.step.rows - first, LOGIT_ROWS)
@@ -155,20 +185,66 @@ class CudaOps:
                 warps=SAMPLING_BLOCK // 32,  # a thread for each column of a block
             )
 
-    def _norm(self, hidden: Projected, gain: Weight) -> Pointer:
+    def _norm(self, hidden: Projected, gain: Weight, unrounded: Pointer | None = None, scale: float = 1) -> Pointer:
         spec, work = self.tuning.spec, self.work
         block = next_power_of_2(spec.hidden_size)
         self._launch(
             rows.add_and_norm,
             (self.step.rows,),
-            *(work.normed, work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
+            *(work.normed, unrounded, work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=block,
             SPLITS=hidden.splits,
+            PARTS_SCALE=float(spec.scales.residual),
+            SCALE=float(scale),
             EPS=spec.norm_eps,
             warps=min(max(block // 256, 1), 16 if hidden.splits > 1 else 8),
         )
         return work.normed
+
+    def _gated(self, normed: Pointer, gate_up: Linear) -> Pointer:
+        out = self.work.gated
+        width, depth = gate_up.weight.shape
+        tile = self.tuning.product(self.step.rows, width, depth, splittable=False)
+        if tile and not gate_up.bias:
+            self._skinny(out, normed, gate_up.weight, self.step.rows, tile, gated=True)
+        else:
+            parts, bias, splits = self._project(normed, gate_up)
+            grid = self.step.rows, cdiv(width // 2, 2048)
+            self._launch(rows.gate, grid, out, parts, bias, WIDTH=width // 2, BLOCK=2048, SPLITS=splits)
+        return out
+
+    def _route(self, inputs: Pointer, experts: Experts, total: int) -> None:
+        space, count, logits = self.work.experts, self.step.rows, self.work.scratch.cast("float32")
+        routing, (width, depth) = space.routing, experts.router.shape
+        tile = None if experts.router.dtype else self.tuning.product(count, width, depth, splittable=True)
+        self._multiply(logits, inputs, experts.router, count, tile)
+        sharers = self.links.ranks.tensor if self.links.exchange else Shard()
+        self._launch(
+            route,
+            (total,),
+            *(
+                space.choices,
+                space.weights,
+                logits,
+                self._pointer(experts.choice_bias),
+                self.work.live,
+                count,
+                *sharers,
+            ),
+            EXPERTS=routing.experts,
+            EXPERT_BLOCK=next_power_of_2(routing.experts),
+            TOP_K=routing.top_k,
+            CHOICE_BLOCK=next_power_of_2(routing.top_k),
+            NORMALIZE=routing.normalize,
+            SPLITS=tile.splits if tile else 1,
+            warps=1,
+        )
+
+    def _summed_over_ranks(self, part: Pointer, bias: Pointer | None) -> Projected:
+        if self.links.tensor:
+            self.program.append(self.links.tensor.all_reduce(part, self.step.rows * self.tuning.spec.hidden_size))
+        return Projected(part, bias, 1)
 
     def _project(self, inputs: Pointer, linear: Linear) -> Projected:
         width, depth = linear.weight.shape
@@ -237,13 +313,5 @@ class CudaOps:
     def _pointer(self, weight: Weight | None) -> Pointer | None:
         return None if weight is None else self.weights.pointers[weight]
 
-    def _launch(
-        self,
-        kernel: Any,
-        grid: tuple[int, ...],
-        *args: Pointer | int | None,
-        warps: int = 4,
-        stages: int = 1,
-        **constants: Any,
-    ) -> None:
-        self.program.append(Launch(kernel, grid, args, constants, warps, stages))
+    def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Pointer | int | None, **options: Any) -> None:
+        self.program.append(launch(kernel, grid, *args, **options))

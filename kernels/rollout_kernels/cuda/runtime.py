@@ -31,8 +31,20 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     args: tuple[Pointer | int | None, ...]
     constants: dict[str, Any]
-    warps: int = 4
-    stages: int = 1
+    warps: int
+    stages: int
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], *args: Pointer | int | None, warps: int = 4, stages: int = 1, **constants: Any
+) -> Launch:
+    return Launch(kernel, grid, args, constants, warps, stages)
+
+
+class Call(NamedTuple):
+    """Has another library queue work on the runtime's stream."""
+
+    action: Callable[[], None]
 
 
 class Product(NamedTuple):
@@ -50,7 +62,7 @@ class Product(NamedTuple):
 
 PRODUCT_SCRATCH_BYTES = 32 << 20  # what cuBLAS asks for on Hopper
 
-Program = Sequence[Launch | Product]
+Program = Sequence[Launch | Product | Call]
 
 
 class Chip(NamedTuple):
@@ -70,6 +82,9 @@ class Runtime(Protocol):
     """One stream on one GPU. Every other method is called inside `active()`."""
 
     chip: Chip
+    stream: int
+    timeout: float | None  # on every wait, if the queued work depends on other ranks
+    aborts: list[Callable[[], None]]  # called when that runs out, and on closing
 
     def active(self) -> AbstractContextManager[None]: ...
 

@@ -10,6 +10,7 @@ from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip
 
 PREFILL_TOKENS = 8192
 LOGIT_ROWS = 512  # the head and the sampler take this many rows at a time, which bounds the float32 logits
+LOW_LATENCY_TOKENS = 128  # the most that a rank sends through DeepEP's low-latency kernels, which sizes their buffer
 
 # The rows that decode graphs are captured for. A step is padded to the next one.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 2048, 128))
@@ -60,6 +61,14 @@ class Tuning:
         # A narrow product takes most of the shared memory, or its few programs would start early and crowd together.
         stages = self.chip.shared_memory * (3 if splittable else 2) // 4 // ((64 + tile_rows) * tile_depth * 2)
         return ProductTile(tile_rows, 64, tile_depth, splits, min(stages, 6 if splittable else 384 // tile_depth), 4)
+
+    def expert_product(self, pairs_per_expert: float) -> ProductTile:
+        """With room for an expert that is busier than most, so that its weights are still read once."""
+        rows = min(max(next_power_of_2(int(1.5 * pairs_per_expert) + 1), 16), 128)
+        width, depth, stages, warps = (
+            (64, 128, 3, 4) if rows <= 32 else (128, 64, 3, 4) if rows == 64 else (128, 64, 3, 8)
+        )
+        return ProductTile(rows, width, depth * 2 // ITEM_BYTES[self.spec.dtype], 1, stages, warps)
 
     def prefill_attention(self) -> AttentionTile:
         return self._attention(128, 64, warps=8, stages=3)

@@ -10,7 +10,7 @@ import triton.language as tl
 from rollout_kernels.backend import Copy, Weight
 from rollout_kernels.cuda.kernels.copy import TILES_PER_JOB, copy_pieces
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
-from rollout_kernels.cuda.runtime import ITEM_BYTES, Launch, Pointer, Runtime
+from rollout_kernels.cuda.runtime import ITEM_BYTES, Pointer, Runtime, launch
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, TensorView
@@ -68,7 +68,7 @@ class WeightWriter:
         pieces = [self._piece(copy, views[copy.source], addresses[copy.source]) for copy in copies]
         kinds = defaultdict(list)
         for index, (copy, piece) in enumerate(zip(copies, pieces, strict=True)):
-            kinds[views[copy.source].dtype, _contiguous_axis(*piece)].append(index)
+            kinds[views[copy.source].dtype, self._targets[copy.target].dtype, _contiguous_axis(*piece)].append(index)
 
         table, failed = np.array(pieces, np.int64), np.zeros(len(copies), np.int32)
         layout = Layout(self.tables.address)
@@ -77,19 +77,19 @@ class WeightWriter:
             (layout.take("int64", table.size), table),
         ]
         program = []
-        for (dtype, axis), indices in kinds.items():
+        for (source_dtype, target_dtype, axis), indices in kinds.items():
             jobs = _jobs(np.array(indices), table, *_TILES[axis])
             uploads.append((layout.take("int32", jobs.size), jobs))
             constants = {
-                "SOURCE": getattr(tl, dtype),
-                "TARGET": getattr(tl, self._targets[copies[0].target].dtype),
+                "SOURCE": getattr(tl, source_dtype),
+                "TARGET": getattr(tl, target_dtype),
                 "CONTIGUOUS": axis,
                 "VERIFY": copies[0].verify,
                 "BLOCK_ROWS": _TILES[axis][0],
                 "BLOCK_COLUMNS": _TILES[axis][1],
             }
             program.append(
-                Launch(copy_pieces, (len(jobs),), (uploads[0][0], uploads[1][0], uploads[-1][0]), constants, 8)
+                launch(copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=8, **constants)
             )
         self._memory.require(self.tables, layout.size, "the tables of the weight copy")
         for pointer, array in uploads:
@@ -100,8 +100,12 @@ class WeightWriter:
 
     def _piece(self, copy: Copy, source: TensorView, address: int) -> tuple[int, int, int, int, int, int]:
         target = self._targets[copy.target]
-        row_stride, *column_stride = source.strides[::-1] if copy.transposed else source.strides
-        address += copy.source_row * row_stride * FLOAT_BYTES[source.dtype]
+        strides, first = source.strides, 0
+        if copy.source_matrix is not None:
+            strides, first = strides[1:], copy.source_matrix * strides[0]
+        row_stride, *column_stride = strides[::-1] if copy.transposed else strides
+        first += copy.source_row * row_stride + copy.source_column * sum(column_stride)
+        address += first * FLOAT_BYTES[source.dtype]
         if not column_stride:  # a vector is copied as one row
             return address, target.address + copy.target_row * ITEM_BYTES[target.dtype], 1, copy.rows, 0, row_stride
         columns = copy.target.shape[1]

@@ -38,7 +38,7 @@ class TensorView(NamedTuple):
         return np.ndarray(self.shape, dtype, memory, strides=[stride * dtype.itemsize for stride in self.strides])
 
 
-class _DLTensor(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_uint64),
         ("device_type", ctypes.c_int32),
@@ -62,7 +62,7 @@ _DLPACK_DEVICES = {1: "cpu", 2: "gpu", 3: "cpu", 13: "gpu"}  # 3 is pinned host 
 
 def view_dlpack(capsule: Any) -> TensorView:
     """Reads the capsule without consuming it, so that dropping the view releases the tensor."""
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    tensor = DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
         strides = tuple(tensor.strides[: tensor.ndim])

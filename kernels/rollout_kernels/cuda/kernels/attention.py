@@ -196,6 +196,8 @@ def attend_and_merge(
     row = tl.program_id(1)
     start_next(PDL)
     if row >= tl.load(items):
+        if row == 0:  # a rank with no work
+            wait_for_inputs(PDL)
         return
     item = items + (row + 1) * ITEM_WIDTH
     first, count = tl.load(first_parts + row), tl.load(item + 6)

@@ -34,6 +34,8 @@ def embed(
     HALF: tl.constexpr,
     HALF_BLOCK: tl.constexpr,
     ROTARY_SCALE: tl.constexpr,
+    SCALE: tl.constexpr,
+    BLANK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Also works out, once for all layers, each token's cosines and sines and whether its seat is still running."""
@@ -45,8 +47,10 @@ def embed(
         token = tl.load(last_tokens + tl.load(seats + row))
     tl.store(live + row, (token >= 0).to(tl.int32))
     column = tl.arange(0, HIDDEN_BLOCK)
-    values = tl.load(table + token.to(tl.int64) * HIDDEN + column, (column < HIDDEN) & (token >= 0), 0.0)
-    tl.store(residual + row * HIDDEN + column, values.to(tl.float32), column < HIDDEN)
+    values = tl.load(
+        table + token.to(tl.int64) * HIDDEN + column, (column < HIDDEN) & (token >= 0) & (token != BLANK), 0.0
+    )
+    tl.store(residual + row * HIDDEN + column, values.to(tl.float32) * SCALE, column < HIDDEN)
 
     pair = tl.arange(0, HALF_BLOCK)
     angle = tl.load(positions + row).to(tl.float32) * tl.load(frequencies + pair, pair < HALF, 0.0)
@@ -55,13 +59,19 @@ def embed(
 
 
 @triton.jit
-def _projected(
-    parts: tl.tensor, bias: tl.tensor, column: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr, SPLITS: tl.constexpr
+def projected(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
-    """This program's row of a product that is stored as SPLITS partial sums. The grid's first axis is the rows."""
+    """Row `program_id(0)` of a product that is stored as SPLITS partial sums."""
     total = tl.zeros(column.shape, tl.float32)
     for split in tl.static_range(SPLITS):
-        row = split * tl.num_programs(0) + tl.program_id(0)
+        row = split * rows + tl.program_id(0)
         total += tl.load(parts + row.to(tl.int64) * WIDTH + column, mask, 0.0).to(tl.float32)
     if bias is not None:
         total += tl.load(bias + column, mask, 0.0).to(tl.float32)
@@ -71,6 +81,7 @@ def _projected(
 @triton.jit
 def add_and_norm(
     normed: tl.tensor,
+    unrounded: tl.tensor,
     residual: tl.tensor,
     parts: tl.tensor,
     bias: tl.tensor,
@@ -78,6 +89,8 @@ def add_and_norm(
     HIDDEN: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    PARTS_SCALE: tl.constexpr,
+    SCALE: tl.constexpr,
     EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -89,9 +102,12 @@ def add_and_norm(
     wait_for_inputs(PDL)
     values = tl.load(residual + places, inside, 0.0)
     if SPLITS > 0 or bias is not None:
-        values += _projected(parts, bias, column, inside, HIDDEN, SPLITS)
+        values += PARTS_SCALE * projected(parts, bias, column, inside, tl.num_programs(0), HIDDEN, SPLITS)
         tl.store(residual + places, values, inside)
-    tl.store(normed + places, values * tl.rsqrt(tl.sum(values * values) / HIDDEN + EPS) * gains, inside)
+    values *= tl.rsqrt(tl.sum(values * values) / HIDDEN + EPS) * SCALE * gains
+    tl.store(normed + places, values, inside)
+    if unrounded is not None:
+        tl.store(unrounded + places, values, inside)
 
 
 @triton.jit
@@ -111,6 +127,7 @@ def rotate_and_cache(
     HALF_BLOCK: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    QUERY_SCALE: tl.constexpr,
     SPLITS: tl.constexpr,
     EPS: tl.constexpr,
     PDL: tl.constexpr,
@@ -135,8 +152,8 @@ def rotate_and_cache(
     running = tl.load(live + row) != 0
     cos = tl.load(angles + row * DIM + pair, pair < HALF, 0.0)
     sin = tl.load(angles + row * DIM + HALF + pair, pair < HALF, 0.0)
-    a = _projected(parts, bias, head * DIM + left, inside, (HEADS + 2 * KV_HEADS) * DIM, SPLITS)
-    b = _projected(parts, bias, head * DIM + right, inside, (HEADS + 2 * KV_HEADS) * DIM, SPLITS)
+    a = projected(parts, bias, head * DIM + left, inside, tl.num_programs(0), (HEADS + 2 * KV_HEADS) * DIM, SPLITS)
+    b = projected(parts, bias, head * DIM + right, inside, tl.num_programs(0), (HEADS + 2 * KV_HEADS) * DIM, SPLITS)
     x, y = a, b
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + EPS)
@@ -144,8 +161,8 @@ def rotate_and_cache(
     a, b = tl.where(is_value, a, x * cos - y * sin), tl.where(is_value, b, y * cos + x * sin)
 
     query = queries + (row * HEADS + head) * DIM
-    tl.store(query + left, a, inside & is_query)
-    tl.store(query + right, b, inside & is_query)
+    tl.store(query + left, a * QUERY_SCALE, inside & is_query)
+    tl.store(query + right, b * QUERY_SCALE, inside & is_query)
     kv = tl.where(is_value, 2 * (head - HEADS - KV_HEADS) + 1, 2 * (head - HEADS))
     cached = cache + (((slot // PAGE_SIZE).to(tl.int64) * 2 * KV_HEADS + kv) * PAGE_SIZE + slot % PAGE_SIZE) * DIM
     tl.store(cached + left, a, inside & (head >= HEADS) & running)
@@ -165,6 +182,6 @@ def gate(
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start_next(PDL)
     wait_for_inputs(PDL)
-    gates = _projected(parts, bias, column, column < WIDTH, 2 * WIDTH, SPLITS)
-    ups = _projected(parts, bias, WIDTH + column, column < WIDTH, 2 * WIDTH, SPLITS)
+    gates = projected(parts, bias, column, column < WIDTH, tl.num_programs(0), 2 * WIDTH, SPLITS)
+    ups = projected(parts, bias, WIDTH + column, column < WIDTH, tl.num_programs(0), 2 * WIDTH, SPLITS)
     tl.store(out + tl.program_id(0) * WIDTH + column, gates * tl.sigmoid(gates) * ups, column < WIDTH)
