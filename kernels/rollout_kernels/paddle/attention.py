@@ -14,7 +14,6 @@ from rollout_kernels.paddle.place import Place
 RUN_TOKENS = 64  # longer spans are cut, which bounds their scores and skips most of what a causal mask hides
 SHORT_CONTEXT = 32  # up to here, padding costs less than another size class
 MASKED = np.float32(-1e30)
-FAINTEST = -60.0  # on the CPU, `exp` of much less is not zero but denormal, which makes products crawl
 
 
 class Runs(NamedTuple):
@@ -53,34 +52,28 @@ class Attention:
         self._shared = place.upload(shared.ravel()) if (shared != own).any() else None
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
-        """`queries` are [tokens, heads, head_dim], and a row of `cache` is a slot's keys and then its values."""
-        spec = self._spec
-        group = spec.heads // spec.kv_heads
-        queries = queries.reshape([-1, group * spec.head_dim]) * spec.head_dim**-0.5
-        parts = zip(*(self._attend(tile, queries, cache) for tile in self._tiles), strict=True)
-        outputs, tops, sums = (paddle.concat(part).reshape([self._result_rows, group, -1]) for part in parts)
+        """A row of `queries` is a token's heads, already scaled. A row of `cache` is a slot's keys, then its values."""
+        grouped = queries.reshape([queries.shape[0] * self._spec.kv_heads, -1])
+        parts = zip(*(self._attend(tile, grouped, cache) for tile in self._tiles), strict=True)
+        outputs, log_sums = (paddle.concat(part) for part in parts)
         result = outputs.gather(self._own)
-        total = sums.gather(self._own)
         if self._shared is not None:
-            own_top, shared_top = tops.gather(self._own), tops.gather(self._shared)
-            top = own_top.maximum(shared_top)
-            own_scale, shared_scale = (own_top - top).exp(), (shared_top - top).exp()
-            result = result * own_scale + outputs.gather(self._shared) * shared_scale
-            total = total * own_scale + sums.gather(self._shared) * shared_scale
-        return (result * total.reciprocal()).reshape([-1, spec.heads * spec.head_dim])
+            share = (log_sums.gather(self._shared) - log_sums.gather(self._own)).sigmoid()
+            result = result + (outputs.gather(self._shared) - result) * share
+        return result.reshape(queries.shape)
 
-    def _attend(self, tile: Tile, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each query: the weighted sum of values, the score that has weight 1, and the sum of the weights."""
-        kv_heads, head_dim = self._spec.kv_heads, self._spec.head_dim
+    def _attend(self, tile: Tile, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
+        """For each query: the weighted mean of the values, and the log-sum-exp of the scores."""
+        place, kv_heads, head_dim = self._place, self._spec.kv_heads, self._spec.head_dim
+        group = self._spec.heads // kv_heads
         runs, rows, keys = tile.mask.shape
         queries = queries.gather(tile.query_rows).reshape([kv_heads, runs, rows, head_dim])
-        heads = cache.gather(tile.cache_slots).astype("float32").reshape([runs, keys, 2 * kv_heads, head_dim])
+        heads = place.cast(cache.gather(tile.cache_slots), "float32").reshape([runs, keys, 2 * kv_heads, head_dim])
         heads = heads.transpose([2, 0, 1, 3])
-        scores = self._place.matmul(queries, heads[:kv_heads], transpose=True) + tile.mask
-        top = scores.max(-1, keepdim=True)
-        weights = (scores - top).clip(min=FAINTEST).exp()
-        output = self._place.matmul(weights, heads[kv_heads:])
-        return output.flatten(), top.flatten(), weights.sum(-1).flatten()
+        scores = place.matmul(queries, heads[:kv_heads], transpose=True) + tile.mask
+        weights = paddle.nn.functional.softmax(scores)  # on the CPU it gives no denormals, which make products crawl
+        log_sums = scores.max(-1) - weights.max(-1).log()  # several times quicker than `logsumexp`
+        return place.matmul(weights, heads[kv_heads:]).reshape([-1, group, head_dim]), log_sums.reshape([-1, group, 1])
 
     def _plan(self, spans: Spans, page_table: Ints, result_rows: np.ndarray, causal: bool) -> None:
         """Add tiles for the spans, and note in `result_rows` where each of their tokens and heads comes out."""

@@ -40,6 +40,10 @@ class Step:
     def decoding(self) -> bool:
         return self._batch.sampling is not None
 
+    @property
+    def runs_last_layer(self) -> bool:
+        return self.decoding
+
     def embed(self, table: Weight) -> Tensor:
         return self._weights[table].gather(self._token_ids).astype("float32")
 
@@ -47,13 +51,14 @@ class Step:
         self, hidden: Tensor, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
     ) -> Tensor:
         spec = self._spec
-        heads = self._project(self._norm(hidden, norm), qkv).reshape([hidden.shape[0], -1, spec.head_dim])
-        turning, values = heads.split([spec.heads + spec.kv_heads, spec.kv_heads], axis=1)
+        heads = self._project(self._norm(hidden, norm), qkv)
         if head_norms:
-            parts = zip(turning.split([spec.heads, spec.kv_heads], axis=1), head_norms, strict=True)
-            turning = paddle.concat([self._norm(part, weight) for part, weight in parts], axis=1)
-        queries, keys = self._rotate(turning).split([spec.heads, spec.kv_heads], axis=1)
-        entries = paddle.concat([keys, values], axis=1).flatten(1).astype(spec.dtype)
+            by_head = heads.reshape([heads.shape[0], -1, spec.head_dim])
+            queries, keys, values = by_head.split([spec.heads, spec.kv_heads, spec.kv_heads], axis=1)
+            parts = [self._norm(queries, head_norms[0]), self._norm(keys, head_norms[1]), values]
+            heads = paddle.concat(parts, axis=1).flatten(1)
+        queries, entries = self._rotate(heads).split([spec.heads * spec.head_dim, -1], axis=1)
+        entries = self._place.cast(entries, spec.dtype)
         self._cache[layer].scatter_(
             self._live_slots, entries if self._live_rows is None else entries.gather(self._live_rows)
         )
@@ -84,24 +89,27 @@ class Step:
 
     def _norm(self, inputs: Tensor, weight: Weight) -> Tensor:
         scale = ((inputs * inputs).mean(-1, keepdim=True) + self._spec.norm_eps).rsqrt()
-        return inputs * scale * self._weights[weight].astype("float32")
+        return inputs * scale * self._place.cast(self._weights[weight], "float32")
 
     def _project(self, inputs: Tensor, linear: Linear) -> Tensor:
-        product = self._place.matmul(inputs.astype(self._spec.dtype), self._weights[linear.weight], transpose=True)
-        product = product.astype("float32")
+        place, weight = self._place, self._weights[linear.weight]
+        product = place.cast(place.matmul(place.cast(inputs, self._spec.dtype), weight, transpose=True), "float32")
         return product + self._weights[linear.bias].astype("float32") if linear.bias else product
 
     def _rotation(self, positions: Ints) -> tuple[Tensor, Tensor]:
-        """Factors for each channel and for its partner, repeated for every head: Paddle broadcasts slowly."""
+        """Factors for each channel and for its partner, repeated for every head: Paddle broadcasts slowly. They also
+        scale the queries and pass the values through, which saves ops in every layer."""
         spec, rotary = self._spec, self._spec.rotary
-        angles = positions.astype(np.float32)[:, None, None] * rotary.frequencies
+        angles = positions.astype(np.float32)[:, None] * rotary.frequencies
         cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
+        kinds = self._place.upload(np.repeat(range(3), [spec.heads, spec.kv_heads, spec.kv_heads]))
 
-        def spread(first: np.ndarray, second: np.ndarray) -> Tensor:
-            channels = np.stack([first, second], axis=-1 if rotary.interleaved else -2).reshape(-1, 1, spec.head_dim)
-            return self._place.upload(channels.astype(np.float32)).tile([1, spec.heads + spec.kv_heads, 1])
+        def spread(first: np.ndarray, second: np.ndarray, value: float) -> Tensor:
+            key = np.stack([first, second], axis=-1 if rotary.interleaved else -2).reshape(-1, spec.head_dim)
+            factors = np.stack([key * spec.head_dim**-0.5, key, np.full_like(key, value)], axis=1, dtype=np.float32)
+            return self._place.upload(factors).gather(kinds, axis=1).flatten(1)
 
-        return spread(cos, cos), spread(-sin, sin)
+        return spread(cos, cos, 1), spread(-sin, sin, 0)
 
     def _rotate(self, heads: Tensor) -> Tensor:
         distance = 1 if self._spec.rotary.interleaved else self._spec.head_dim // 2

@@ -56,6 +56,9 @@ class Place:
         """Pass freed memory on from Paddle's allocator to whoever needs it."""
         paddle_framework.empty_cache(self._ordinal)
 
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.astype(dtype)
+
     def matmul(self, left: Tensor, right: Tensor, transpose: bool = False) -> Tensor:
         return paddle.matmul(left, right, transpose_y=transpose)
 
@@ -81,8 +84,12 @@ class Host(Place):
     def give_back(self) -> None:
         pass
 
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor  # all is float32 here, and even an idle `astype` takes time
+
     def matmul(self, left: Tensor, right: Tensor, transpose: bool = False) -> Tensor:
         # Paddle's BLAS is several times slower than NumPy's unless process-wide settings are changed.
+        # Even tiny products stay out of it: a trainer may have given it threads, which would spin against NumPy's.
         first, second = _array(left), _array(right)
         if transpose:
             second = second.swapaxes(-1, -2)
