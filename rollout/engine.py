@@ -1,9 +1,10 @@
 """The engine: its phases, and who holds the device's memory in each."""
 
+import functools
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +12,9 @@ from rollout.checks import integer
 from rollout.errors import DeviceMemoryError, RolloutError, WeightsError
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
-from rollout.placement import launcher_rank, place
+from rollout.parallel.solo import SLEEP, Duties
+from rollout.parallel.start import join
+from rollout.placement import place
 from rollout.requests import Requests
 from rollout.results import Rollouts
 from rollout.sampling import SamplingParams
@@ -19,7 +22,7 @@ from rollout.scheduling.scheduler import Scheduler
 from rollout.session import Session
 from rollout.stats import Stats
 from rollout.weights.updater import WeightUpdater
-from rollout_kernels.backend import Memory, ModelSpec
+from rollout_kernels.backend import Memory
 from rollout_kernels.batch import pages_for
 
 STATE_FORMAT = 1
@@ -45,50 +48,46 @@ class RolloutEngine:
         vocab_limit: int | None = None,
         max_model_len: int | None = None,
         max_memory: int | None = None,
+        tensor_parallel: int = 1,
+        expert_parallel: int = 1,
+        deep_ep: bool = True,
+        group: Any = None,
+        timeout: float = 600,
     ) -> None:
-        origin = read_model(model, tokenizer, eos_token_ids)
-        config = origin.config
-        self._placement = place(origin, device, backend, dtype)
-        if vocab_limit is None:
-            ids = origin.tokenizer.get_vocab(with_added_tokens=True).values() if origin.tokenizer else ()
-            vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
-        if max_model_len is None:
-            max_model_len = config.max_positions
-        self._requests = Requests(
-            tokenizer=origin.tokenizer,
-            eos_token_ids=origin.eos_token_ids,
-            vocab_size=config.vocab_size,
-            vocab_limit=integer("vocab_limit", vocab_limit, RolloutError, 1, config.vocab_size),
-            max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
-            seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
-            replica=launcher_rank(),
-        )
-        decoder = Decoder(config)
-        spec = ModelSpec(
-            dtype=self.dtype,
-            layers=config.layers,
-            hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
-            heads=config.heads,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
-            vocab_size=config.vocab_size,
-            vocab_limit=self._requests.vocab_limit,
-            max_pages=pages_for(self._requests.max_model_len) + 1,  # the gap can cost a page
-            norm_eps=config.norm_eps,
-            rotary=config.rotary,
-            weights=decoder.weights,
-            forward=decoder.forward,
-        )
-        if max_memory is not None:
-            max_memory = integer("max_memory", max_memory, RolloutError, 1)
-        self._backend = self._placement.open(spec, max_memory)
-        self._updater = WeightUpdater(decoder, self._backend)
+        self._team = team = join(model, tensor_parallel, expert_parallel, deep_ep, group, timeout)
         self._stats = Stats()
-        self._scheduler = Scheduler(self._backend, spec.max_pages, self._stats)
         self._without_weights: str | None = "none were given yet"
-        self._awake = False
-        self._closed = False
+        self._in_phase = self._has_workspace = self._closed = False
+        with team.starting():
+            origin = read_model(model, tokenizer, eos_token_ids)
+            config = origin.config
+            self._placement = place(origin, device, backend, dtype)
+            if vocab_limit is None:
+                ids = origin.tokenizer.get_vocab(with_added_tokens=True).values() if origin.tokenizer else ()
+                vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
+            if max_model_len is None:
+                max_model_len = config.max_positions
+            self._requests = requests = Requests(
+                tokenizer=origin.tokenizer,
+                eos_token_ids=origin.eos_token_ids,
+                vocab_size=config.vocab_size,
+                vocab_limit=integer("vocab_limit", vocab_limit, RolloutError, 1, config.vocab_size),
+                max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
+                seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
+                replica=team.replica,
+            )
+            decoder = Decoder(config, team.ranks)
+            max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page
+            spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
+            if max_memory is not None:
+                max_memory = integer("max_memory", max_memory, RolloutError, 1)
+            self._backend = self._placement.open(spec, max_memory, team.ranks)
+            self._updater = WeightUpdater(decoder, self._backend)
+            self._scheduler = scheduler = Scheduler(self._backend, spec.max_pages, self._stats, team)
+            settings = {"model": config, "backend": self.backend, "dtype": self.dtype}
+            settings |= {name: getattr(requests, name) for name in ("vocab_limit", "max_model_len", "eos_token_ids")}
+            duties = Duties(self._wake, scheduler.serve, scheduler.drain, self._release)
+            requests.seed = team.start(duties, settings, requests.seed)
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> "RolloutEngine":
@@ -134,27 +133,36 @@ class RolloutEngine:
         the old version serving; any later failure leaves the engine without weights.
         """
         self._check_open()
-        version = self.version + 1 if version is None else integer("version", version, WeightsError, 0, 2**63 - 1)
-        if partial and self._without_weights:
-            raise WeightsError(f"a partial update needs the other weights, but {self._without_weights}: send them all")
+        self._team.meet("update_weights()")
         start = time.perf_counter()
 
+        @functools.cache
         def before_write() -> None:
             self._scheduler.suspend()
             self._backend.acquire_weights()
+            self._team.barrier("checking weights")
             self._without_weights = "the last update failed"
 
         try:
-            with _memory_errors():
+            with self._team.all_or_none(runs_callers_code=True):
+                if version is None:
+                    version = self.version + 1
+                version = integer("version", version, WeightsError, 0, 2**63 - 1)
+                if partial and self._without_weights:
+                    raise WeightsError(
+                        f"a partial update needs the other weights, but {self._without_weights}: send them all"
+                    )
                 self._updater.update(source, partial=partial, layout=layout, ignore=ignore, before_write=before_write)
+                before_write()  # other ranks may write even if this one had nothing to
+                self._team.barrier("writing weights")
         except BaseException:
-            if self._without_weights:
-                self._release(keep_weights=False)
+            if self._without_weights and self.memory().total:
+                self._release()
             raise
         self._without_weights, self._scheduler.version = None, version
         self._stats.reset()
         self._stats.update_seconds = time.perf_counter() - start
-        self._awake = True
+        self._in_phase = True
         return version
 
     def generate(
@@ -172,25 +180,34 @@ class RolloutEngine:
         from tqdm import tqdm
 
         self._check_weights()
-        with self.session() as session:
-            session.submit(prompts, params, attention_mask=attention_mask, tags=tags)
-            samples = list(tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None))
+        calls = self._requests.calls
+        try:
+            with self.session() as session:
+                session.submit(prompts, params, attention_mask=attention_mask, tags=tags)
+                samples = list(tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None))
+        except BaseException:
+            self._requests.calls = calls  # or a rank whose own prompts were accepted would be one ahead
+            raise
         return Rollouts(sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index)))
 
     def session(self) -> Session:
         """A context manager in which prompts are submitted at any time. Leaving it drops what is still pending."""
         self._check_open()
-        return Session(self._requests, self._scheduler, self._advance)
+        self._team.meet("the start of a session")
+        advance = functools.partial(self._advance, self._scheduler.step)
+        return Session(self._requests, self._scheduler, self._team, advance, self._idle)
 
     def sleep(self, keep_weights: bool = False) -> None:
         """Give the device's memory back. Samples under way are suspended whole."""
         start = time.perf_counter()
-        try:
-            self._scheduler.suspend()
-        finally:
-            if not keep_weights:
-                self._without_weights = self._without_weights or "sleep() dropped them"
-            self._release(keep_weights)
+        with self._team.unwinding(SLEEP):
+            try:
+                keep_weights = self._team.unanimous(keep_weights)
+                self._scheduler.suspend()
+            finally:
+                if not keep_weights:
+                    self._without_weights = self._without_weights or "sleep() dropped them"
+                self._release()
         self._stats.sleep_seconds += time.perf_counter() - start
 
     @contextmanager
@@ -206,10 +223,15 @@ class RolloutEngine:
     def memory(self) -> Memory:
         return self._backend.memory()
 
-    def stats(self) -> dict[str, float]:
+    def stats(self) -> dict[str, Any]:
         """Figures for the last phase, which began with `update_weights`, or with generating after `sleep`."""
         self._note_peak()
-        return self._stats.as_dict()
+        figures: dict[str, Any] = self._stats.as_dict()
+        if self._team.ranks.expert.size > 1:
+            figures |= self._stats.steps()
+        if self._backend.exchange:
+            figures["expert_exchange"] = self._backend.exchange
+        return figures
 
     def state_dict(self) -> dict[str, int]:
         """What a restarted run needs so as not to replay its random numbers. JSON values."""
@@ -223,29 +245,48 @@ class RolloutEngine:
 
     def close(self) -> None:
         """Free everything, graphs included. The engine cannot be used again."""
-        if not self._closed:
-            self.sleep()
-            self._closed = True
-            self._backend.close()
-
-    def _advance(self) -> None:
-        self._check_weights()
-        if not self._awake:
-            self._stats.reset()
-            self._awake = True
+        if self._closed:
+            return
         try:
-            with _memory_errors():
-                self._backend.acquire_workspace()
-                self._scheduler.step()
+            self.sleep()
+        finally:
+            self._closed = True
+            try:
+                self._backend.close()
+            finally:
+                self._team.close()
+
+    def _advance(self, step: Callable[[], None]) -> None:
+        self._check_weights()
+        try:
+            with self._team.all_or_none():
+                if not self._has_workspace:
+                    self._team.wake(self._wake)
+                step()
         except DeviceMemoryError:
-            self._release(keep_weights=True)
+            if self._in_phase:  # several ranks have already released, together
+                self._release()
             raise
 
-    def _release(self, keep_weights: bool) -> None:
+    def _idle(self) -> None:
+        if self._team.ranks.expert.size > 1 and not self._without_weights:
+            self._advance(self._team.idle)
+
+    def _wake(self) -> None:
+        if not self._in_phase:
+            self._stats.reset()
+            self._in_phase = True
+        self._backend.acquire_workspace()
+        self._team.barrier("taking the workspace")
+        self._backend.connect()
+        self._has_workspace = True
+
+    def _release(self) -> None:
+        """All but the weights, and those too unless they are sound."""
         self._note_peak()
         self._scheduler.forget_cache()
-        self._backend.release(keep_weights)
-        self._awake = False
+        self._in_phase = self._has_workspace = False
+        self._backend.release(keep_weights=not self._without_weights)
 
     def _note_peak(self) -> None:
         # Memory only grows within a phase.
@@ -259,11 +300,3 @@ class RolloutEngine:
         self._check_open()
         if self._without_weights:
             raise WeightsError(f"the engine has no weights ({self._without_weights}): call update_weights")
-
-
-@contextmanager
-def _memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise DeviceMemoryError(str(error)) from error

@@ -10,6 +10,7 @@ from rollout.models.origin import Origin
 from rollout_kernels.backend import Backend, ModelSpec
 from rollout_kernels.device import CPU, Device, parse_device
 from rollout_kernels.frameworks import imported_frameworks
+from rollout_kernels.ranks import Ranks
 
 BACKENDS = {"cuda": "CudaBackend", "paddle": "PaddleBackend"}
 DTYPES = ("bfloat16", "float16", "float32")
@@ -20,7 +21,7 @@ class Placement(NamedTuple):
     backend: str
     dtype: str
 
-    def open(self, spec: ModelSpec, max_memory: int | None) -> Backend:
+    def open(self, spec: ModelSpec, max_memory: int | None, ranks: Ranks) -> Backend:
         try:
             module = importlib.import_module(f"rollout_kernels.{self.backend}.backend")
         except ModuleNotFoundError as error:
@@ -28,7 +29,7 @@ class Placement(NamedTuple):
                 f"the {self.backend} backend needs {error.name}: install rollout[{self.backend}]"
             ) from error
         try:
-            return getattr(module, BACKENDS[self.backend])(spec, self.device, max_memory)
+            return getattr(module, BACKENDS[self.backend])(spec, self.device, max_memory, ranks)
         except ValueError as error:
             raise RolloutError(str(error)) from error
 

@@ -30,7 +30,6 @@ class Requests:
     calls: int = 0
 
     def jobs(self, prompts: Any, params: Any, attention_mask: Any, tags: Any, outbox: deque[Job]) -> list[Job]:
-        """Changes nothing unless the whole call is valid."""
         all_ids = read_prompts(prompts, attention_mask, self.tokenizer, self.vocab_size)
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(all_ids)
@@ -54,8 +53,11 @@ class Requests:
                 Job(group, sample, min(asked.budget(sample), room), stream_key(*stream, self.replica, index, sample))
                 for sample in range(asked.n)
             ]
-        self.calls += any(asked.seed is None for asked in params)
         return jobs
+
+    def count_call(self, jobs: list[Job]) -> None:
+        """Once its jobs are accepted, so that the next call draws other numbers."""
+        self.calls += any(job.group.params.seed is None for job in jobs)
 
     def sample(self, job: Job) -> Sample:
         group, token_ids = job.group, job.tokens["id"].tolist()

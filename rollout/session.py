@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rollout.errors import RequestError, RolloutError
+from rollout.parallel.solo import LEAVE, Solo
 from rollout.requests import Requests
 from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
@@ -15,10 +16,19 @@ from rollout.scheduling.scheduler import Scheduler
 class Session:
     """Made by `RolloutEngine.session`. Work advances only while it is iterated or polled."""
 
-    def __init__(self, requests: Requests, scheduler: Scheduler, advance: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        requests: Requests,
+        scheduler: Scheduler,
+        team: Solo,
+        advance: Callable[[], None],
+        idle: Callable[[], None],
+    ) -> None:
         self._requests = requests
         self._scheduler = scheduler
+        self._team = team
         self._advance = advance
+        self._idle = idle
         self._ended: deque[Job] = deque()
         self._pending = 0
         self._open = True
@@ -39,7 +49,8 @@ class Session:
         """Queue prompts; takes `RolloutEngine.generate`'s arguments. If one is wrong, none is queued."""
         if not self._open:
             raise RolloutError("the session has ended")
-        jobs = self._requests.jobs(prompts, params, attention_mask, tags, self._ended)
+        jobs = self._team.same_jobs(lambda: self._requests.jobs(prompts, params, attention_mask, tags, self._ended))
+        self._requests.count_call(jobs)
         self._scheduler.add(jobs)
         self._pending += len(jobs)
 
@@ -47,6 +58,8 @@ class Session:
         """Advance one step and return the samples that have finished, often none."""
         if self._pending > len(self._ended):
             self._advance()
+        elif self._open:
+            self._idle()
         self._raise_if_broken()
         return [self._deliver(self._ended.popleft()) for _ in range(len(self._ended))]
 
@@ -65,18 +78,20 @@ class Session:
         if isinstance(tags, str) or not isinstance(tags, Iterable | None):
             raise RequestError(f"tags must be a list of tags, not {tags!r}")
         chosen = None if tags is None else list(tags)
-        jobs = self._withdraw(lambda job: chosen is None or job.group.tag in chosen)
+        with self._team.all_or_none():
+            jobs = self._withdraw(lambda job: chosen is None or job.group.tag in chosen)
         jobs.sort(key=lambda job: (job.group.prompt_index, job.sample_index))
         return Rollouts(self._deliver(job) for job in jobs)
 
     def __enter__(self) -> "Session":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         self._open = False
-        if self._pending:
-            self._pending = 0
-            self._withdraw(lambda _: True)
+        with self._team.unwinding(LEAVE, None if isinstance(error, GeneratorExit) else error):
+            if self._pending:
+                self._pending = 0
+                self._withdraw(lambda _: True)
 
     def _withdraw(self, wanted: Callable[[Job], bool]) -> list[Job]:
         jobs = self._scheduler.withdraw(lambda job: job.group.outbox is self._ended and wanted(job))

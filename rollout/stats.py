@@ -1,6 +1,12 @@
 """Counters for one phase."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, fields
+
+from rollout_kernels.batch import Vote
+
+# By whether any of the ranks that share experts is decoding, and whether any is prefilling.
+STEP_KINDS = {(True, False): "decode_only_steps", (True, True): "mixed_steps", (False, True): "prefill_only_steps"}
 
 
 @dataclass
@@ -16,7 +22,17 @@ class Stats:
     decode_seconds: float = 0.0
     sleep_seconds: float = 0.0
 
+    def __post_init__(self) -> None:
+        self._steps: Counter[str] = Counter()
+
+    def count_step(self, vote: Vote) -> None:
+        self._steps[STEP_KINDS[vote.any_decoding, vote.any_prefilling]] += 1
+
+    def steps(self) -> dict[str, int]:
+        return {kind: self._steps[kind] for kind in STEP_KINDS.values()}
+
     def reset(self) -> None:
+        self._steps.clear()
         for field in fields(self):
             setattr(self, field.name, field.default)
 

@@ -18,8 +18,8 @@ class Peers(Protocol):
     size: int
     timeout: float  # seconds
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's JSON value."""
+    def gather(self, value: Any, size: int | None = None) -> list[Any]:
+        """Every rank's JSON value. With `size`, only this rank's run of that many adjacent ranks takes part."""
 
     def subgroup(self, size: int) -> Any:
         """The framework's own group object for this rank's run of `size` adjacent ranks."""

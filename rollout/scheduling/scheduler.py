@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 from rollout.errors import DeviceMemoryError
 from rollout.scheduling.jobs import Group, Job
@@ -10,21 +11,32 @@ from rollout.scheduling.pages import PagePool
 from rollout.scheduling.seats import Run, Seats
 from rollout.stats import Stats
 from rollout_kernels.backend import Backend
-from rollout_kernels.batch import BROKEN, PAGE_SIZE, Batch, Drawn, pages_for
+from rollout_kernels.batch import BROKEN, PAGE_SIZE, Batch, Drawn, Vote, pages_for
 
 IDLE_PREFIX_BYTES = 2**30  # unused prefixes may make the cache this much larger than the running samples need
 HORIZON = 128  # when memory is short, admit only if every sample could then run this many more steps
 ADMISSION_INTERVAL = 8  # a prefill step reads all the weights, so let room build up for this many decode steps
 
 
+class Lockstep(Protocol):
+    """Where a rank's plans depend on those of others."""
+
+    def vote(self, batch: Batch) -> Batch:
+        """Announce the next step. Returns it with the vote of the ranks that share experts."""
+
+    def fewest_pages(self, pages: int) -> int:
+        """On any rank of the tensor shard."""
+
+
 class Scheduler:
     """Plans step t from the results of step t - lag - 1 exactly, so that batches never depend on timing."""
 
-    def __init__(self, backend: Backend, max_pages: int, stats: Stats) -> None:
+    def __init__(self, backend: Backend, max_pages: int, stats: Stats, lockstep: Lockstep) -> None:
         self.version = 0
         self._backend = backend
         self._max_pages = max_pages
         self._stats = stats
+        self._lockstep = lockstep
         self._waiting: deque[Job] = deque()
         self._clock = 0.0
         self._start_afresh()
@@ -47,9 +59,19 @@ class Scheduler:
             self.forget_cache()
             raise
 
+    def serve(self, vote: Vote) -> None:
+        """Queue a step with no tokens, in which this rank's experts work for the others."""
+        self._clock = time.perf_counter()
+        self._queue(self._seats.empty_batch(vote))
+
+    def drain(self) -> None:
+        self._clock = max(self._clock, time.perf_counter())
+        while self._running:
+            self._collect()
+
     def withdraw(self, wanted: Callable[[Job], bool]) -> list[Job]:
         """Take unfinished jobs out, with every token that they have drawn."""
-        self._drain()
+        self.drain()
         taken = self._unseat([seat for seat, job in self._seats.jobs.items() if wanted(job)])
         taken += [job for job in self._waiting if wanted(job)]
         self._waiting = deque(job for job in self._waiting if not wanted(job))
@@ -58,7 +80,7 @@ class Scheduler:
     def suspend(self) -> None:
         """Put every running job back in the queue, whole, and forget all that was computed from the weights."""
         try:
-            self._drain()
+            self.drain()
             self._requeue(list(self._seats.jobs))
         finally:
             self.forget_cache()
@@ -72,8 +94,9 @@ class Scheduler:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        limits = self._backend.limits
-        self._pool = PagePool(self._backend.grow_cache, IDLE_PREFIX_BYTES // limits.page_bytes)
+        backend, lockstep, limits = self._backend, self._lockstep, self._backend.limits
+        idle_allowance = IDLE_PREFIX_BYTES // limits.page_bytes
+        self._pool = PagePool(lambda pages: lockstep.fewest_pages(backend.grow_cache(pages)), idle_allowance)
         self._seats = Seats(limits.seats, self._max_pages)
         self._running: deque[tuple[Batch, Callable[[], Drawn | None]]] = deque()
         self._admission_delay = 0
@@ -128,7 +151,7 @@ class Scheduler:
         """Give a page to each sample that has filled its last, preempting the latest arrivals if need be."""
         while not self._pool.reserve(len(short := self._seats.short_of_a_page())):
             if self._running:
-                self._drain()  # samples may have ended, and a preempted one must not have a step under way
+                self.drain()  # samples may have ended, and a preempted one must not have a step under way
             else:
                 self._requeue([int(self._seats.decoding[-1])])
                 self._stats.preemptions += 1
@@ -138,13 +161,13 @@ class Scheduler:
         return len(self._seats.decoding) > 0
 
     def _launch(self, batch: Batch) -> None:
+        self._queue(self._lockstep.vote(batch))
+
+    def _queue(self, batch: Batch) -> None:
+        if batch.vote:
+            self._stats.count_step(batch.vote)
         self._running.append((batch, self._backend.run(batch)))
         if len(self._running) > self._backend.limits.lag:
-            self._collect()
-
-    def _drain(self) -> None:
-        self._clock = max(self._clock, time.perf_counter())
-        while self._running:
             self._collect()
 
     def _collect(self) -> None:
@@ -153,7 +176,7 @@ class Scheduler:
         before, self._clock = self._clock, time.perf_counter()
         if drawn is None:
             self._stats.prefill_tokens += len(batch.token_ids)
-            self._stats.prefill_seconds += self._clock - before
+            self._stats.prefill_seconds += self._clock - before if len(batch.token_ids) else 0
             return
         self._stats.generated_tokens += int((drawn.token_ids >= 0).sum())
         self._stats.decode_seconds += self._clock - before

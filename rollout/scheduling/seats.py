@@ -6,7 +6,7 @@ import numpy as np
 
 from rollout.scheduling.jobs import TOKEN, IdRules, Job
 from rollout.scheduling.streams import uniform_pairs
-from rollout_kernels.batch import PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn, Ints, Sampling, Spans, pages_for
+from rollout_kernels.batch import PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn, Ints, Sampling, Spans, Vote, pages_for
 
 _NONE = np.empty(0, np.int32)
 _NO_SPANS = Spans(*[_NONE] * len(Spans._fields))
@@ -134,6 +134,11 @@ class Seats:
         self._next_id[seats] = PREVIOUS_TOKEN
         self._decoding = seats[planned + 1 < self._budget[seats]]
         return self._batch(token_ids, prefix + planned, seats, slots, spans, shared, sampling)
+
+    def empty_batch(self, vote: Vote) -> Batch:
+        return Batch(
+            _NONE, _NONE, _NONE, _NONE, _NO_SPANS, _NO_SPANS, self._page_table, _NONE, self._id_lists, None, vote
+        )
 
     def record(self, batch: Batch, drawn: Drawn, version: int) -> list[tuple[int, str]]:
         """Keep a decode step's tokens. Returns the seats that they finish, and why."""

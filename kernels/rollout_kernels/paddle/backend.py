@@ -1,7 +1,7 @@
 """The Paddle backend: its memory, and what it remembers between steps."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,10 +13,13 @@ from rollout_kernels.backend import Copy, Limits, Memory, ModelSpec, Weight
 from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn
 from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks.views import FLOAT_BYTES
-from rollout_kernels.paddle.ops import Step
+from rollout_kernels.paddle.collectives import Collective
+from rollout_kernels.paddle.experts import EmptyStep, Mixer
+from rollout_kernels.paddle.ops import Step, runs_last_layer
 from rollout_kernels.paddle.place import open_place
 from rollout_kernels.paddle.sampling import listed_ids
 from rollout_kernels.paddle.weights import copy_on_device, copy_on_host
+from rollout_kernels.ranks import Ranks
 
 SEATS = 512
 PREFILL_TOKENS = 1024
@@ -25,7 +28,7 @@ PREFILL_TOKENS = 1024
 class PaddleBackend:
     """Implements `Backend`. It keeps no workspace: activations last for one step, outside `max_memory`."""
 
-    def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None) -> None:
+    def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None, ranks: Ranks) -> None:
         self._spec, self._device, self._max_memory = spec, device, max_memory
         self._place = open_place(device, spec.dtype)
         self._item_bytes = FLOAT_BYTES[spec.dtype]
@@ -36,17 +39,24 @@ class PaddleBackend:
         self._cache: list[Tensor] = []  # a layer's is [slots, keys and values]
         self._pages = 0
         self._next_tokens = np.full(SEATS, FINISHED, np.int32)  # what PREVIOUS_TOKEN stands for, by seat
+        self._tensor_shard = Collective(ranks.tensor, ranks.peers, self._place)
+        self._expert_shard = Collective(ranks.expert, ranks.peers, self._place)
+        self._mixer = spec.routing and Mixer(spec.routing, self._place, self._weights, ranks.tensor, self._expert_shard)
+        self.exchange = "collectives" if ranks.expert.size > 1 else None
 
     def acquire_weights(self) -> None:
         if self._weights:
             return
-        size = sum(math.prod(weight.shape) for weight in self._spec.weights) * self._item_bytes
+        size = self._bytes(self._spec.weights)
         if size > self._allowance():
             raise MemoryError(f"the weights need {size:,} bytes, but max_memory is {self._max_memory:,}")
         if not self._place.has_room(size):
             raise MemoryError(f"the weights need {size:,} bytes, more than {self._device} has free")
-        tensors = self._place.empty([weight.shape for weight in self._spec.weights], self._spec.dtype)
-        self._weights = dict(zip(self._spec.weights, tensors, strict=True))
+        weights: dict[Weight, Tensor] = {}
+        for dtype in FLOAT_BYTES:
+            if alike := [weight for weight in self._spec.weights if (weight.dtype or self._spec.dtype) == dtype]:
+                weights.update(zip(alike, self._place.empty([weight.shape for weight in alike], dtype), strict=True))
+        self._weights.update(weights)
 
     def write_weights(self, tensors: Sequence[Any], copies: Sequence[Copy]) -> list[Copy]:
         def holds(copy: Copy) -> bool:
@@ -60,6 +70,10 @@ class PaddleBackend:
 
     def acquire_workspace(self) -> None:
         pass
+
+    def connect(self) -> None:
+        self._tensor_shard.connect()
+        self._expert_shard.connect()
 
     def grow_cache(self, pages: int) -> int:
         held, page_bytes = self._pages, self.limits.page_bytes
@@ -75,9 +89,15 @@ class PaddleBackend:
         return self._pages
 
     def run(self, batch: Batch) -> Callable[[], Drawn | None]:
+        if self._mixer and not len(batch.token_ids):
+            with _plain_arithmetic():
+                self._spec.forward(EmptyStep(self._mixer, runs_last_layer(batch)))
+            return lambda: None
         token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.seats], batch.token_ids)
         with _plain_arithmetic():
-            step = Step(self._spec, self._place, self._weights, self._cache, batch, token_ids)
+            step = Step(
+                self._spec, self._place, self._weights, self._cache, self._tensor_shard, self._mixer, batch, token_ids
+            )
             self._spec.forward(step)
         if batch.sampling is None:
             return lambda: None
@@ -97,14 +117,14 @@ class PaddleBackend:
         self._place.give_back()
 
     def memory(self) -> Memory:
-        weights, kv = (
-            sum(math.prod(tensor.shape) for tensor in tensors) * self._item_bytes
-            for tensors in (self._weights.values(), self._cache)
-        )
-        return Memory(weights=weights, kv=kv)
+        kv = sum(math.prod(layer.shape) for layer in self._cache) * self._item_bytes
+        return Memory(weights=self._bytes(self._weights), kv=kv)
 
     def close(self) -> None:
         self.release(keep_weights=False)
+
+    def _bytes(self, weights: Iterable[Weight]) -> int:
+        return sum(math.prod(weight.shape) * FLOAT_BYTES[weight.dtype or self._spec.dtype] for weight in weights)
 
     def _allowance(self) -> float:
         return math.inf if self._max_memory is None else self._max_memory - self.memory().total

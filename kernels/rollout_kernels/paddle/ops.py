@@ -7,11 +7,17 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.backend import Linear, ModelSpec, Weight
+from rollout_kernels.backend import Experts, Linear, ModelSpec, Weight
 from rollout_kernels.batch import Batch, Drawn, Ints
 from rollout_kernels.paddle.attention import Attention
+from rollout_kernels.paddle.collectives import Collective
+from rollout_kernels.paddle.experts import Mixer
 from rollout_kernels.paddle.place import Place
 from rollout_kernels.paddle.sampling import Sampler
+
+
+def runs_last_layer(batch: Batch) -> bool:
+    return batch.vote.any_decoding if batch.vote else batch.sampling is not None
 
 
 class Step:
@@ -25,12 +31,16 @@ class Step:
         place: Place,
         weights: Mapping[Weight, Tensor],
         cache: Sequence[Tensor],
+        tensor_shard: Collective,
+        mixer: Mixer | None,
         batch: Batch,
         token_ids: Ints,
     ) -> None:
         self._spec, self._place, self._weights, self._cache, self._batch = spec, place, weights, cache, batch
-        live = np.flatnonzero(token_ids >= 0)
+        self._tensor_shard, self._mixer = tensor_shard, mixer
+        self._live = live = np.flatnonzero(token_ids >= 0)
         self._token_ids = place.upload(np.maximum(token_ids, 0))
+        self._blank = token_ids == spec.blank_token
         self._live_rows = place.upload(live) if len(live) < len(token_ids) else None
         self._live_slots = place.upload(batch.cache_slots[live])
         self._attention = Attention(spec, place, batch)
@@ -42,10 +52,13 @@ class Step:
 
     @property
     def runs_last_layer(self) -> bool:
-        return self.decoding
+        return runs_last_layer(self._batch)
 
     def embed(self, table: Weight) -> Tensor:
-        return self._weights[table].gather(self._token_ids).astype("float32")
+        hidden = self._weights[table].gather(self._token_ids).astype("float32")
+        if self._blank.any():
+            hidden = hidden * self._place.upload((~self._blank).astype(np.float32)[:, None])
+        return _scaled(hidden, self._spec.scales.embedding)
 
     def project_qkv(
         self, hidden: Tensor, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
@@ -68,16 +81,24 @@ class Step:
         return self._attention(queries, self._cache[layer])
 
     def project_gated(self, hidden: Tensor, norm: Weight, gate_up: Linear) -> Tensor:
-        gate, up = self._project(self._norm(hidden, norm), gate_up).split(2, axis=1)
-        return paddle.nn.functional.silu(gate) * up
+        return self._gated(self._norm(hidden, norm), gate_up)
 
     def add_projection(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> Tensor:
-        return hidden + self._project(inputs, linear)
+        return self._add(hidden, self._multiply(inputs, linear.weight), linear.bias)
+
+    def add_experts(self, hidden: Tensor, norm: Weight, experts: Experts) -> Tensor:
+        assert self._mixer is not None
+        inputs = self._norm(hidden, norm)
+        term = self._mixer.mix(inputs, self._live, experts)
+        if experts.shared is None:
+            return self._add(hidden, term, None)
+        gate_up, down = experts.shared
+        return self._add(hidden, term + self._multiply(self._gated(inputs, gate_up), down.weight), down.bias)
 
     def sample(self, hidden: Tensor, norm: Weight, head: Weight) -> None:
         spec, sampling = self._spec, self._batch.sampling
         assert sampling is not None
-        hidden, table = self._norm(hidden, norm), self._weights[head]
+        hidden, table = _scaled(self._norm(hidden, norm), spec.scales.logits), self._weights[head]
         if spec.dtype == "float32":
             logits = self._place.matmul(hidden, table, transpose=True)
         else:
@@ -91,10 +112,23 @@ class Step:
         scale = ((inputs * inputs).mean(-1, keepdim=True) + self._spec.norm_eps).rsqrt()
         return inputs * scale * self._place.cast(self._weights[weight], "float32")
 
+    def _gated(self, inputs: Tensor, gate_up: Linear) -> Tensor:
+        gate, up = self._project(inputs, gate_up).split(2, axis=1)
+        return paddle.nn.functional.silu(gate) * up
+
+    def _add(self, hidden: Tensor, term: Tensor, bias: Weight | None) -> Tensor:
+        return hidden + _scaled(self._biased(self._tensor_shard.sum(term), bias), self._spec.scales.residual)
+
     def _project(self, inputs: Tensor, linear: Linear) -> Tensor:
-        place, weight = self._place, self._weights[linear.weight]
-        product = place.cast(place.matmul(place.cast(inputs, self._spec.dtype), weight, transpose=True), "float32")
-        return product + self._weights[linear.bias].astype("float32") if linear.bias else product
+        return self._biased(self._multiply(inputs, linear.weight), linear.bias)
+
+    def _multiply(self, inputs: Tensor, weight: Weight) -> Tensor:
+        place = self._place
+        product = place.matmul(place.cast(inputs, self._spec.dtype), self._weights[weight], transpose=True)
+        return place.cast(product, "float32")
+
+    def _biased(self, values: Tensor, bias: Weight | None) -> Tensor:
+        return values + self._weights[bias].astype("float32") if bias else values
 
     def _rotation(self, positions: Ints) -> tuple[Tensor, Tensor]:
         """Factors for each channel and for its partner, repeated for every head: Paddle broadcasts slowly. They also
@@ -102,11 +136,12 @@ class Step:
         spec, rotary = self._spec, self._spec.rotary
         angles = positions.astype(np.float32)[:, None] * rotary.frequencies
         cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
+        query_scale = spec.scales.attention * spec.head_dim**-0.5
         kinds = self._place.upload(np.repeat(range(3), [spec.heads, spec.kv_heads, spec.kv_heads]))
 
         def spread(first: np.ndarray, second: np.ndarray, value: float) -> Tensor:
             key = np.stack([first, second], axis=-1 if rotary.interleaved else -2).reshape(-1, spec.head_dim)
-            factors = np.stack([key * spec.head_dim**-0.5, key, np.full_like(key, value)], axis=1, dtype=np.float32)
+            factors = np.stack([key * query_scale, key, np.full_like(key, value)], axis=1, dtype=np.float32)
             return self._place.upload(factors).gather(kinds, axis=1).flatten(1)
 
         return spread(cos, cos, 1), spread(-sin, sin, 0)
@@ -115,3 +150,7 @@ class Step:
         distance = 1 if self._spec.rotary.interleaved else self._spec.head_dim // 2
         partners = heads.reshape([-1, 2 * distance]).roll(distance, axis=1).reshape(heads.shape)
         return heads * self._cos + partners * self._sin
+
+
+def _scaled(values: Tensor, scale: float) -> Tensor:
+    return values if scale == 1 else values * scale

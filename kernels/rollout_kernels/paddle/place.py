@@ -62,6 +62,18 @@ class Place:
     def matmul(self, left: Tensor, right: Tensor, transpose: bool = False) -> Tensor:
         return paddle.matmul(left, right, transpose_y=transpose)
 
+    def grouped_matmul(self, rows: Tensor, stack: Tensor, counts: np.ndarray) -> Tensor:
+        """Project the first `counts[0]` float32 rows by the first of the stacked [out, in] matrices, and so on.
+
+        Here as one batch, with every group padded to the largest.
+        """
+        starts, most = np.cumsum(counts) - counts, counts.max()
+        padded = np.minimum(starts[:, None] + np.arange(most), counts.sum() - 1)
+        batch = rows.astype(stack.dtype).gather(self.upload(padded.ravel())).reshape([*padded.shape, -1])
+        products = self.matmul(batch, stack.reshape([len(counts), -1, stack.shape[1]]), transpose=True)
+        wanted = np.flatnonzero(np.arange(most) < counts[:, None])
+        return products.flatten(0, 1).gather(self.upload(wanted)).astype("float32")
+
 
 class Host(Place):
     tile_bytes = 2 << 20  # stays in the cache, and is reused by malloc without page faults
@@ -93,9 +105,20 @@ class Host(Place):
         first, second = _array(left), _array(right)
         if transpose:
             second = second.swapaxes(-1, -2)
+        return self._share(np.ascontiguousarray(self._product(first, second)))
+
+    def grouped_matmul(self, rows: Tensor, stack: Tensor, counts: np.ndarray) -> Tensor:
+        inputs, matrices = _array(rows), _array(stack).reshape(len(counts), -1, stack.shape[1])
+        products, ends = np.empty((len(inputs), matrices.shape[1]), np.float32), np.cumsum(counts)
+        for group in np.flatnonzero(counts):
+            members = slice(ends[group] - counts[group], ends[group])
+            products[members] = self._product(inputs[members], matrices[group].T)
+        return self._share(products)
+
+    def _product(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         if first.ndim == 2 and len(first) <= FEW_ROWS and 4 * len(first) * second.shape[1] <= self.tile_bytes:
-            return self._share(np.ascontiguousarray((second.T @ first.T).T))
-        return self._share(np.matmul(first, second, order="C"))
+            return (second.T @ first.T).T
+        return np.matmul(first, second, order="C")
 
     def _share(self, array: np.ndarray) -> Tensor:
         return Tensor(value=array, place=self._place, zero_copy=True)  # type: ignore[call-overload]

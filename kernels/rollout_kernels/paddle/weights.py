@@ -18,8 +18,7 @@ def copy_on_host(tensor: Any, copy: Copy, weight: Tensor) -> bool:
     source_view, target_view = frameworks.view(tensor), frameworks.view(weight)
     if source_view.device != CPU:
         source_view = frameworks.view(tensor.detach().cpu())
-    source = source_view.numpy()
-    source = (source.T if copy.transposed else source)[copy.source_row : copy.source_row + copy.rows]
+    source = _part(source_view.numpy(), copy)
     target = target_view.numpy()[copy.target_row : copy.target_row + copy.rows]
     rows = STRIP_ROWS if target.ndim > 1 else copy.rows
     for first in range(0, copy.rows, rows):
@@ -32,9 +31,7 @@ def copy_on_host(tensor: Any, copy: Copy, weight: Tensor) -> bool:
 
 
 def copy_on_device(tensor: Any, copy: Copy, weight: Tensor, place: Place) -> bool:
-    source = _on_device(tensor, place)
-    source = (source.T if copy.transposed else source)[copy.source_row : copy.source_row + copy.rows]
-    values = source.astype(weight.dtype)
+    values = _on_device(tensor, copy, place).astype(weight.dtype)
     rows = slice(copy.target_row, copy.target_row + copy.rows)
     if copy.verify:
         return bool((weight[rows].astype("float32") == values.astype("float32")).all())
@@ -42,10 +39,19 @@ def copy_on_device(tensor: Any, copy: Copy, weight: Tensor, place: Place) -> boo
     return bool(values.astype("float32").isfinite().all())
 
 
-def _on_device(tensor: Any, place: Place) -> Tensor:
+def _part(source: Any, copy: Copy) -> Any:
+    """Of a NumPy array or a Paddle tensor."""
+    if copy.source_matrix is not None:
+        source = source[copy.source_matrix]
+    rows = (source.T if copy.transposed else source)[copy.source_row : copy.source_row + copy.rows]
+    return rows[:, copy.source_column : copy.source_column + copy.target.shape[1]] if rows.ndim > 1 else rows
+
+
+def _on_device(tensor: Any, copy: Copy, place: Place) -> Tensor:
     view = frameworks.view(tensor)
     if view.device == CPU:
-        array = np.ascontiguousarray(view.numpy())
+        array = np.ascontiguousarray(_part(view.numpy(), copy))
         return place.upload(array.view(np.uint16) if view.dtype == "bfloat16" else array)  # Paddle's name for it
     # Given a tensor rather than a capsule, `from_dlpack` waits for the stream that produced it.
-    return place.move(tensor.detach() if isinstance(tensor, Tensor) else paddle.from_dlpack(tensor.detach()))
+    source = tensor.detach() if isinstance(tensor, Tensor) else paddle.from_dlpack(tensor.detach())
+    return place.move(_part(source, copy))

@@ -1,0 +1,32 @@
+"""Sums over a shard's ranks, by the trainer's collectives. Paddle's gloo has no all-to-all or reduce-scatter."""
+
+from paddle import Tensor
+
+from rollout_kernels.frameworks import paddle_group
+from rollout_kernels.frameworks.groups import Group, borrow
+from rollout_kernels.paddle.place import Place
+from rollout_kernels.ranks import Peers, Shard
+
+
+class Collective:
+    def __init__(self, shard: Shard, peers: Peers | None, place: Place) -> None:
+        self.shard = shard
+        self._peers, self._place = peers if shard.size > 1 else None, place
+        self._group: Group | None = None
+
+    def connect(self) -> None:
+        if self._peers and not self._group:
+            self._group = borrow(self._peers.subgroup(self.shard.size))
+
+    def counts(self, count: int) -> list[int]:
+        return self._peers.gather(count, self.shard.size) if self._peers else [count]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """May overwrite `tensor`."""
+        if not (self._peers and self._group):
+            return tensor
+        # A collective that one rank misses would ruin the trainer's group, so none starts before all are here.
+        self._peers.gather(None, self.shard.size)
+        if isinstance(self._group, paddle_group.BorrowedGroup):
+            return self._group.sum_tensor(tensor.contiguous(), self._peers.timeout)
+        return self._place.upload(self._group.sum(tensor.numpy(), self._peers.timeout))

@@ -1,0 +1,1 @@
+"""Several ranks as one engine: how they find each other, keep step, and fail together."""

@@ -1,0 +1,107 @@
+"""Opens a socket from every rank to every other.
+
+Addresses go through the store behind the trainer's group. A collective would do too, but on NCCL it needs the
+trainer's device and stream, and one that times out ruins the group.
+"""
+
+import hashlib
+import itertools
+import json
+import os
+import secrets
+import socket
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import zmq
+
+from rollout_kernels.frameworks.groups import Group, within
+
+POLL_SECONDS = 0.005
+STORE_GRACE = 1.0  # seconds beyond the time limit, in which a store that still answers says who is missing
+
+
+class Links(NamedTuple):
+    inbox: zmq.Socket
+    outboxes: dict[int, zmq.Socket]  # by rank
+    password: bytes  # starts every message, so that a stray connection is not taken for a rank
+
+
+def link_up(context: zmq.Context, group: Group, timeout: float) -> Links:
+    """On one host the sockets are on loopback. Across hosts they are encrypted, with keys that only the group has."""
+    board = within(timeout, lambda: _Board(group, timeout))
+    try:
+        one_host = len(set(board.share("host", host_identity()))) == 1
+        inbox, key = context.socket(zmq.PULL), None
+        interface, name = ("127.0.0.1", "127.0.0.1") if one_host else _own_address()
+        if not one_host:
+            public, secret = zmq.curve_keypair()
+            inbox.curve_secretkey, inbox.curve_server, key = secret, True, public.decode()
+        address = f"tcp://{name}:{inbox.bind_to_random_port(f'tcp://{interface}')}"
+        cards = board.share("address", [address, key, secrets.token_hex(8)])
+    finally:
+        board.close()
+    outboxes = {}
+    for rank, (address, key, _) in enumerate(cards):
+        if rank != group.rank:
+            outbox = outboxes[rank] = context.socket(zmq.PUSH)
+            outbox.sndhwm = 0
+            outbox.reconnect_ivl = -1  # so the socket stops being writable when its rank dies
+            if key:
+                outbox.curve_publickey, outbox.curve_secretkey, outbox.curve_serverkey = public, secret, key.encode()
+            outbox.connect(address)
+    return Links(inbox, outboxes, cards[0][2].encode())
+
+
+def host_identity() -> str:
+    """Equal for processes that share a loopback interface, which containers on one machine need not."""
+    identity = socket.gethostname()
+    with suppress(OSError):
+        identity += Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+    return identity
+
+
+class _Board:
+    """Keys for one attempt to meet. Whoever ends it, in success or not, closes it, and later ones use the next."""
+
+    def __init__(self, group: Group, timeout: float) -> None:
+        self._group, self._store, self._timeout = group, group.store, timeout
+        members = hashlib.blake2b(repr(group.global_ranks).encode(), digest_size=8).hexdigest()
+        attempts = (f"rollout/{members}/{attempt}" for attempt in itertools.count())
+        self._prefix = next(prefix for prefix in attempts if not self._store.add(f"{prefix}/closed", 0))
+
+    def share(self, topic: str, value: Any) -> list[Any]:
+        keys = [f"{self._prefix}/{topic}/{rank}" for rank in range(len(self._group.global_ranks))]
+        missing = within(self._timeout + STORE_GRACE, lambda: self._post_and_wait(keys, value))
+        if missing is not None:
+            raise TimeoutError(f"rank {missing} did not build its engine within {self._timeout:g} s")
+        return within(self._timeout, lambda: [json.loads(self._store.get(key)) for key in keys])
+
+    def close(self) -> None:
+        with suppress(ConnectionError, TimeoutError):  # the store may have gone with its rank
+            within(STORE_GRACE, lambda: self._store.add(f"{self._prefix}/closed", 1))
+
+    def _post_and_wait(self, keys: list[str], value: Any) -> int | None:
+        """Returns a rank that did not post in time, if there is one."""
+        deadline = time.monotonic() + self._timeout
+        self._store.set(keys[self._group.rank], json.dumps(value))
+        self._store.add(f"{keys[self._group.rank]}/set", 1)
+        for rank, key in enumerate(keys):
+            while not self._store.add(f"{key}/set", 0):
+                if time.monotonic() > deadline:
+                    return rank
+                time.sleep(POLL_SECONDS)
+        return None
+
+
+def _own_address() -> tuple[str, str]:
+    """The interface to listen on, and the name by which other hosts reach it."""
+    master = os.environ.get("MASTER_ADDR") or os.environ.get("PADDLE_MASTER", "").partition(":")[0]
+    master = master or socket.gethostname()
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((master, 1))  # sends nothing, but picks the route
+        own = probe.getsockname()[0]
+    # A host often resolves its own name to loopback, where the others resolve it to an address that works.
+    return ("*", master) if own.startswith("127.") and own != master else (own, own)

@@ -1,0 +1,44 @@
+"""The vote before each step."""
+
+import math
+import zlib
+from typing import NamedTuple
+
+from rollout.errors import RolloutError
+from rollout.parallel.mesh import Mesh
+from rollout_kernels.batch import Batch, Vote
+from rollout_kernels.ranks import Ranks
+
+
+class Ballot(NamedTuple):
+    tokens: int = 0
+    decoding: bool = False
+    checksum: int = 0
+    meeting: bool = False  # the rank is in a collective call, and stays there until all are
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Ballot":
+        checksum = zlib.crc32(batch.token_ids.tobytes() + batch.positions.tobytes() + batch.cache_slots.tobytes())
+        return cls(len(batch.token_ids), batch.sampling is not None, checksum)
+
+
+def cast(mesh: Mesh, ranks: Ranks, ballot: Ballot) -> list[Ballot]:
+    """The ballots of the ranks that tensor and expert shards tie to this one. The rest step at their own pace."""
+    size = math.lcm(ranks.tensor.size, ranks.expert.size)
+    if size < mesh.size:
+        mesh.check_in()
+    ballots = [Ballot(*fields) for fields in mesh.gather(ballot, size, "a step")]
+    # Every rank checks every shard, so that none starts a step which others refuse.
+    for place, other in enumerate(ballots):
+        if other != ballots[place - place % ranks.tensor.size]:
+            raise RolloutError(
+                f"rank {mesh.run_of(size)[place]} is out of step with its tensor shard, whose ranks must submit, poll "
+                "and abort alike"
+            )
+    return ballots
+
+
+def tally(ballots: list[Ballot]) -> Vote | None:
+    """None if no rank has a step to run."""
+    kinds = {ballot.decoding for ballot in ballots if ballot.tokens}
+    return Vote(max(ballot.tokens for ballot in ballots), True in kinds, False in kinds) if kinds else None
