@@ -71,7 +71,7 @@ def test_paddle_tensors_without_whole_memory_are_refused(paddle):
         lazy = paddle.nn.Linear(3, 3).weight
     freed, split = paddle.ones([3]), paddle.nn.Linear(3, 3).weight
     freed._clear_data()
-    split.is_distributed = True  # as Fleet's tensor-parallel layers mark theirs
+    split.is_distributed, split.split_axis = True, 0  # as Fleet's tensor-parallel layers mark theirs
     dist = paddle.distributed
     sharded = dist.shard_tensor(paddle.ones([4]), dist.ProcessMesh([0]), [dist.Shard(0)])
     sparse = paddle.eye(3).to_sparse_coo(2)

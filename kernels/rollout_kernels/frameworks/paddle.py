@@ -29,7 +29,7 @@ def named_tensors(model: paddle.nn.Layer) -> Mapping[str, Any]:
 
 
 def view(tensor: Any) -> TensorView:
-    if tensor.is_dist() or getattr(tensor, "is_distributed", False):
+    if tensor.is_dist() or hasattr(tensor, "split_axis"):  # whole experts are marked `is_distributed` too
         raise TypeError("the tensor is sharded over ranks: gather it first")
     if not tensor.is_dense():
         raise TypeError("the tensor is sparse, not dense")
