@@ -8,7 +8,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from tiny import FAMILIES, tiny_model
+from tiny import FAMILIES, MOE_FAMILIES, tiny_model
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
@@ -18,6 +18,7 @@ from rollout import RolloutError
 from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
+from rollout_kernels.backend import Experts
 from rollout_kernels.device import CPU
 from rollout_kernels.ranks import Ranks
 
@@ -35,10 +36,10 @@ def transformers_rotary(model):
     return type(model.model.rotary_emb)(model.config)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "ernie4_5"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "ernie4_5", *MOE_FAMILIES])
 def test_absent_fields_take_the_familys_defaults(family):
     sizes = {"hidden_size": 384, "intermediate_size": 40, "num_attention_heads": 64, "vocab_size": 9}
-    raw = {"model_type": family, "num_hidden_layers": 1, **sizes}
+    raw = {"model_type": family, "num_hidden_layers": 2, **sizes}
     model, config = on_meta_device(raw), parse_config(raw)
     assert config.kv_heads == model.config.num_key_value_heads
     assert config.head_dim == model.model.layers[0].self_attn.head_dim
@@ -46,6 +47,35 @@ def test_absent_fields_take_the_familys_defaults(family):
     assert config.max_positions == model.config.max_position_embeddings
     assert sum(np.prod(weight.shape) for weight in Decoder(config, Ranks()).weights) == model.num_parameters()
     np.testing.assert_allclose(config.rotary.frequencies, transformers_rotary(model).inv_freq, rtol=3e-7)
+    assert (config.mixture and config.mixture.top_k) == getattr(model.config, "num_experts_per_tok", None)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("qwen3_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [3]}),
+        ("qwen3_moe", {"mlp_only_layers": list(range(7))}),
+        ("ernie4_5_moe", {"moe_layer_start_index": 0, "moe_num_shared_experts": 0}),
+        ("ernie4_5_moe", {"moe_layer_start_index": 2, "moe_layer_end_index": 5, "moe_layer_interval": 2}),
+        ("ernie4_5_moe", {"num_experts": 8}),
+        ("granitemoe", {}),
+    ],
+)
+def test_the_sparse_layers_are_those_of_transformers(family, change):
+    raw = MOE_FAMILIES[family] | {"num_hidden_layers": 7} | change
+    model = on_meta_device(raw)
+    sparse = [any("experts" in name for name in layer.state_dict()) for layer in model.model.layers]
+    for fields in (raw, model.config.to_dict()):
+        decoder = Decoder(parse_config(fields), Ranks())
+        assert [isinstance(layer.mlp, Experts) for layer in decoder.layers] == sparse
+        assert sum(np.prod(weight.shape) for weight in decoder.weights) == model.num_parameters()
+        assert (decoder.spec("float32", 9, 1).routing is not None) == any(sparse)
+
+
+def test_ernies_router_and_its_bias_stay_in_float32():
+    weights = Decoder(parse_config(MOE_FAMILIES["ernie4_5_moe"]), Ranks()).weights
+    kept = {weight.name.split(".mlp.")[1] for weight in weights if weight.dtype == "float32"}
+    assert kept == {"gate.weight", "gate.moe_statics.e_score_correction_bias"}
 
 
 @pytest.mark.parametrize(
@@ -122,6 +152,26 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers":
 def test_a_field_that_is_wrong_or_not_implemented_is_refused_by_name(change, field):
     with pytest.raises(RolloutError, match=re.escape(field)):
         parse_config(QWEN | change)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("qwen3_moe", {"num_experts_per_tok": 13}),
+        ("qwen3_moe", {"num_experts": 0}),
+        ("qwen3_moe", {"mlp_only_layers": "1"}),
+        ("qwen3_moe", {"sliding_window": 64, "use_sliding_window": True, "max_window_layers": 3}),
+        ("ernie4_5_moe", {"use_bias": True}),
+        ("ernie4_5_moe", {"moe_num_experts": [20, 20]}),
+        ("ernie4_5_moe", {"moe_norm_min": 0.1}),
+        ("ernie4_5_moe", {"scoring_func": "sigmoid"}),
+        ("ernie4_5_moe", {"moe_group_experts": True}),
+        ("granitemoe", {"logits_scaling": 0}),
+    ],
+)
+def test_a_mixture_that_is_wrong_or_not_implemented_is_refused_by_name(family, change):
+    with pytest.raises(RolloutError, match=f"field {next(iter(change))}"):
+        parse_config(MOE_FAMILIES[family] | change)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from checks import assert_on_policy
+from layouts import EXPERT_LAYOUTS, arrays, paddle_layout, per_expert, renamed, transposed
 from safetensors.numpy import save_file
-from tiny import FAMILIES, reference_logprobs, tiny_model
+from tiny import FAMILIES, MOE_FAMILIES, reference_logprobs, tiny_model
 
 from rollout import RolloutEngine, SamplingParams, WeightsError
 
@@ -22,15 +24,12 @@ PROMPT = [5, 17, 3, 40, 22, 9, 31]
 Q, K, V = (f"model.layers.0.self_attn.{letter}_proj.weight" for letter in "qkv")
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 UNTIED, TIED = "llama", "qwen2"  # in both, q_proj is square and k_proj is not
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @functools.cache
 def model_of(family, seed=0):
     return tiny_model(family, seed)
-
-
-def arrays(model):
-    return {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
 
 
 def as_paddle(state):
@@ -39,21 +38,6 @@ def as_paddle(state):
 
 def as_torch(state):
     return {name: torch.from_numpy(array) for name, array in state.items()}
-
-
-def paddle_layout(model, prefix="model", fused_mlp=None, head_transposed=False):
-    """The model's arrays as the Paddle libraries hold them. With `fused_mlp`, q, k and v are fused too."""
-    state = {name: array.T.copy() if "_proj" in name else array for name, array in arrays(model).items()}
-    if head_transposed:
-        state[HEAD] = state[HEAD].T.copy()
-    for name in [name for name in state if fused_mlp and "q_proj" in name]:
-        parts = [state.pop(name.replace("q_proj", f"{letter}_proj")) for letter in "qkv"]
-        by_group = [part.reshape(*part.shape[:-1], model.config.num_key_value_heads, -1) for part in parts]
-        state[name.replace("q_proj", "qkv_proj")] = np.concatenate(by_group, -1).reshape(*parts[0].shape[:-1], -1)
-    for name in [name for name in state if fused_mlp and ".gate_proj" in name]:
-        parts = [state.pop(name), state.pop(name.replace("gate_proj", "up_proj"))]
-        state[name.replace("gate_proj", fused_mlp)] = np.concatenate(parts, -1)
-    return {name.replace("model", prefix): array for name, array in state.items()}
 
 
 def paddlenlp_layout(model, fused=False):
@@ -146,10 +130,7 @@ def test_paddleformers_fused_layout(family):
 
 def test_paddlefleet_names():
     renames = {"embed_tokens": "embedding.embed_tokens", "_norm.": "_layernorm.", "lm_head": "model.lm_head"}
-    state = paddle_layout(model_of("qwen3"), fused_mlp="up_gate_proj")
-    for old, new in renames.items():
-        state = {name.replace(old, new): array for name, array in state.items()}
-    assert_loads("qwen3", as_paddle(state))
+    assert_loads("qwen3", as_paddle(renamed(paddle_layout(model_of("qwen3"), fused_mlp="up_gate_proj"), renames)))
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -171,14 +152,14 @@ def test_a_square_paddle_head_alone_is_refused():
 
 def test_a_square_matrix_alone_needs_a_framework_or_a_layout():
     change = {Q: model_of(UNTIED).state_dict()[Q]}
-    plain, transposed = {Q: change[Q].numpy()}, {Q: change[Q].numpy().T.copy()}
+    plain, turned = {Q: change[Q].numpy()}, {Q: change[Q].numpy().T.copy()}
     assert_refused_whole(UNTIED, plain, f"{Q} is square", partial=True)
     for source, layout in (
         (change, None),
-        (as_paddle(transposed), None),
+        (as_paddle(turned), None),
         (plain, "torch"),
-        (transposed, "paddle"),
-        (as_torch(transposed), "paddle"),
+        (turned, "paddle"),
+        (as_torch(turned), "paddle"),
     ):
         engine = serving(UNTIED)
         engine.update_weights(source, partial=True, layout=layout)
@@ -384,4 +365,116 @@ def test_bfloat16_files(tmp_path, layout, stored, metadata):
     state = {name: array.astype(ml_dtypes.bfloat16).view(stored) for name, array in layout(model).items()}
     engine = new_engine(model)
     engine.update_weights(saved(state, tmp_path, format=metadata) / "model.safetensors")
+    assert_serves(engine, model)
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+@pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
+def test_every_expert_layout_gives_the_same_model(family, layout):
+    assert_loads(family, EXPERT_LAYOUTS[layout](model_of(family)))
+
+
+@pytest.mark.parametrize("family", MOE_FAMILIES)
+@pytest.mark.parametrize("original", [True, False], ids=["original names", "packed"])
+def test_saved_experts(tmp_path, family, original):
+    model_of(family).save_pretrained(tmp_path, save_original_format=original)
+    assert_serves(RolloutEngine.from_pretrained(tmp_path, device="cpu"), model_of(family))
+
+
+def test_ernies_checkpoints_have_prediction_layers_and_routers_either_way(tmp_path):
+    state = renamed(per_expert(arrays(model_of("ernie4_5_moe"))), {"gate.moe_statics": "moe_statics"})
+    state |= {name: array.T.copy() for name, array in state.items() if name.endswith(".gate.weight")}
+    state |= {"model.mtp_block.0.self_attn.q_proj.weight": state[Q], "model.mtp_emb_norm.0.weight": state[NORM]}
+    assert_loads("ernie4_5_moe", saved(state, tmp_path, format="pt"))
+
+
+@pytest.mark.parametrize("expert_size", [6, 12], ids=["square gate_up", "square down"])
+def test_square_routers_and_experts_follow_the_layout(expert_size):
+    model = tiny_model("qwen3_moe", hidden_size=12, moe_intermediate_size=expert_size)
+    engine = new_engine(model)
+    for layout in EXPERT_LAYOUTS.values():
+        with engine.generating(layout(model)):
+            assert_serves(engine, model)
+    engine.update_weights(model)
+    square = {name: array for name, array in arrays(model).items() if array.shape[-2:] == (12, 12)}
+    assert len(square) == 4
+    for name, array in square.items():
+        with pytest.raises(WeightsError, match=f"{name} is square"):
+            engine.update_weights({name: array}, partial=True)
+    engine.update_weights(as_paddle(transposed(square)), partial=True)
+    assert_serves(engine, model)
+
+
+STACK = "model.layers.2.mlp.experts.down_proj"
+EXPERT = "model.layers.2.mlp.experts.11.down_proj.weight"
+EXPERT_FAULTS = {
+    "unknown name": (lambda state: renamed(state, {STACK: f"{STACK}_blocks"}), f"no tensor {STACK}_blocks"),
+    "one too many": (lambda state: per_expert(state) | {EXPERT.replace("11", "12"): state[STACK][0]}, "experts.12"),
+    "in a dense layer": (lambda state: state | {STACK.replace("2", "1"): state[STACK]}, "no tensor model.layers.1"),
+    "short stack": (lambda state: state | {STACK: state[STACK][:6]}, f"{STACK} has shape [6, 56, 20], not [12, 56"),
+    "flat stack": (lambda state: state | {STACK: state[STACK].reshape(-1, 20)}, f"{STACK} has shape [672, 20]"),
+    "transposed stack": (lambda state: state | transposed({STACK: state[STACK]}), f"{STACK} has shape [12, 20, 56]"),
+    "wrong shape": (lambda state: per_expert(state) | {EXPERT: state[STACK][0, 1:]}, f"{EXPERT} has shape [55, 20]"),
+    "missing expert": (lambda state: without(per_expert(state), EXPERT), "lacks layers.2.mlp.experts.11.down_proj"),
+    "missing stack": (lambda state: without(state, STACK), "lacks layers.2.mlp.experts.0.down_proj"),
+    "twice": (lambda state: state | {EXPERT: state[STACK][0]}, f"as {STACK} and as {EXPERT}"),
+}
+
+
+@pytest.mark.parametrize("fault", EXPERT_FAULTS)
+def test_faulty_experts_are_named(fault):
+    spoil, message = EXPERT_FAULTS[fault]
+    assert_refused_whole("qwen3_moe", spoil(arrays(model_of("qwen3_moe"))), message)
+
+
+def test_updating_one_expert_leaves_the_others():
+    stack = model_of("qwen3_moe", seed=1).state_dict()[STACK].clone()
+    stack[11] *= -3
+    engine = serving("qwen3_moe")
+    engine.update_weights({EXPERT: stack[11]}, partial=True)
+    assert_serves(engine, with_changes("qwen3_moe", {STACK: stack}))
+
+
+def test_real_granite_matches():
+    from transformers import AutoModelForCausalLM
+
+    engine = RolloutEngine.from_pretrained(GRANITE, device="cpu", dtype="float32", seed=0)
+    params = [SamplingParams(max_tokens=2, temperature=0), SamplingParams(n=2, max_tokens=4)]
+    samples = engine.generate(["The capital of France is", "Once upon a time there was a"], params)
+    engine.close()  # each copy takes 5 GB
+    assert samples[0].text.startswith(" Par")
+    assert_on_policy(AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32), samples)
+
+
+def paddle_model(model, padding_idx):
+    """A live Paddle model with those weights, whose embedding is a real one."""
+    root = paddle.nn.Layer()
+    root.config = model.config.to_dict()
+    root.embed_tokens = paddle.nn.Embedding(*model.model.embed_tokens.weight.shape, padding_idx=padding_idx)
+    root.state_dict = lambda: as_paddle(paddle_layout(model))
+    return root
+
+
+@pytest.mark.parametrize("padding_idx", [17, 17 - 1100])
+def test_a_paddle_embeddings_padding_idx_is_embedded_as_zeros_but_stays_in_the_tied_head(padding_idx):
+    policy, reference = paddle_model(model_of(TIED), padding_idx), tiny_model(TIED)
+    assert not policy.embed_tokens(paddle.to_tensor([17])).numpy().any()
+    reference.model.embed_tokens.register_forward_hook(lambda _, ids, rows: rows * (ids[0] != 17)[..., None])
+    engine = RolloutEngine(policy, seed=0)
+    engine.update_weights(policy)
+    assert_serves(engine, reference)
+    for other in (model_of(TIED), paddle_model(model_of(TIED), 3)):
+        with pytest.raises(WeightsError, match="and the engine token 17"):
+            engine.update_weights(other)
+
+
+def test_a_padding_idx_that_the_engine_was_not_built_with_is_refused():
+    assert_refused_whole(UNTIED, paddle_model(model_of(UNTIED), 0), "RolloutEngine(model)")
+    assert_loads(UNTIED, paddle_model(model_of(UNTIED), None))
+
+
+def test_a_pytorch_embeddings_padding_idx_changes_nothing():
+    model = tiny_model(UNTIED, pad_token_id=17)
+    engine = RolloutEngine(model, seed=0)
+    engine.update_weights(model)
     assert_serves(engine, model)

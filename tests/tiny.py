@@ -59,7 +59,7 @@ def tiny_model(name, seed=0, **overrides):
 
     config = AutoConfig.for_model(**copy.deepcopy((FAMILIES | MOE_FAMILIES)[name] | overrides))
     with torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
     rng = np.random.default_rng(seed)
     with torch.no_grad():
         for key, parameter in model.named_parameters():

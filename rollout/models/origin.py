@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,14 +33,14 @@ class Origin:
 def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[int] | None = None) -> Origin:
     """`model` is a hub id, a folder, a config dict, or a Paddle or PyTorch model or its config."""
     framework = framework_of(model)
-    matrix = generation_config = None
+    matrix = generation_config = blank_token = None
     if framework and framework.is_model(model):
-        matrix = _first_matrix(framework, model)
+        matrix, blank_token = _first_matrix(framework, model), blank_token_of(model)
         model = _unwrap(model)
         generation_config = getattr(model, "generation_config", None)
         model = model.config
     raw, folder = _read_config(model, find_home=tokenizer is None or eos_token_ids is None)
-    config = parse_config(raw)
+    config = replace(parse_config(raw), blank_token=blank_token)
     tokenizer, tokenizer_eos = saved_tokenizer(folder) if tokenizer is None else given_tokenizer(tokenizer)
 
     if eos_token_ids is None:
@@ -62,6 +62,15 @@ def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[
 def checkpoint_folder(id_or_folder: str | os.PathLike[str]) -> Path:
     """A folder with the checkpoint's config, tokenizer and safetensors files."""
     return find_folder(id_or_folder, SMALL_FILES + WEIGHT_FILES)
+
+
+def blank_token_of(model: Any) -> int | None:
+    """The id that a live model embeds as zeros, whatever its row holds. Paddle does so with a `padding_idx`; in
+    PyTorch that only stops the row's gradient."""
+    layers = model.named_sublayers() if hasattr(model, "named_sublayers") else ()
+    embedding: Any = next((layer for name, layer in layers if name.endswith("embed_tokens")), None)
+    token = getattr(embedding, "_padding_idx", None)
+    return None if token is None else int(token) % embedding.weight.shape[0]
 
 
 def _unwrap(model: Any) -> Any:

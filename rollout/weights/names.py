@@ -16,6 +16,8 @@ _SYNONYMS = {
     "q_layernorm": "q_norm",
     "k_layernorm": "k_norm",
     "mlp.moe_statics": "mlp.gate.moe_statics",
+    "grouped_gemm_experts.weight1": "experts.gate_up_proj",
+    "grouped_gemm_experts.weight2": "experts.down_proj",
     "block_sparse_moe.experts": "mlp.experts",
     "block_sparse_moe.input_linear": "mlp.experts.gate_up_proj",
     "block_sparse_moe.output_linear": "mlp.experts.down_proj",

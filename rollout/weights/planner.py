@@ -44,7 +44,7 @@ class Planner:
             self._shown_layout = {target.shape: "torch", target.transposed_shape: "paddle"}.get(entry.shape)
 
     def copies(self, entry: Entry, source: int) -> list[Copy]:
-        """None for another rank's expert, which is checked all the same."""
+        """Another rank's expert has no copies, but is checked all the same."""
         target = self._target_of(entry)
         if entry.dtype not in FLOAT_BYTES:
             raise WeightsError(f"{entry.name} has dtype {entry.dtype}, not one of {', '.join(FLOAT_BYTES)}")

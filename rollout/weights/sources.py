@@ -1,6 +1,6 @@
 """The tensors of a model, a state dict or a stream, described without reading their values."""
 
-from collections.abc import ItemsView, Iterable, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rollout.errors import WeightsError
@@ -14,7 +14,19 @@ class Entry(NamedTuple):
     layout: str | None  # what its framework or its file's metadata implies
 
 
-def held_pairs(source: Any) -> list[tuple[str, Any]] | None:
+class Named(NamedTuple):
+    """Not a list of pairs: making thousands of tuples at every update would set off full garbage collections."""
+
+    names: list[str]
+    tensors: list[Any]
+
+
+def is_model(source: Any) -> bool:
+    framework = framework_of(source)
+    return framework is not None and framework.is_model(source)
+
+
+def held_tensors(source: Any) -> Named | None:
     """The names and tensors of a source that holds them all at once. None for a stream."""
     framework = framework_of(source)
     if framework and framework.is_model(source):
@@ -22,7 +34,7 @@ def held_pairs(source: Any) -> list[tuple[str, Any]] | None:
     if isinstance(source, Mapping):
         source = source.items()
     if isinstance(source, ItemsView | list | tuple):
-        return [as_pair(item) for item in source]
+        return Named([as_pair(item)[0] for item in source], [tensor for _, tensor in source])
     if not isinstance(source, Iterable) or hasattr(source, "shape"):
         raise WeightsError(
             "weights must be a model, a state dict, (name, tensor) pairs, or the path of safetensors files, "
@@ -46,11 +58,9 @@ def describe(name: str, tensor: Any) -> Entry:
     return Entry(name, memory.shape, memory.dtype, framework.LAYOUT if framework else None)
 
 
-def signature(pairs: Iterable[tuple[str, Any]]) -> list[tuple[Any, ...]]:
-    """Equal for sources with equal entries, and several times quicker to get than those."""
-    return [
-        (name, type(tensor), getattr(tensor, "dtype", None), getattr(tensor, "shape", None)) for name, tensor in pairs
-    ]
+def signature(tensors: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    """Equal for tensors with equal entries, and several times quicker to get than those."""
+    return ((type(tensor), getattr(tensor, "dtype", None), getattr(tensor, "shape", None)) for tensor in tensors)
 
 
 def same_memory(first: Any, second: Any) -> bool:

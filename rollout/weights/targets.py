@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    index: int | None = None  # in a stack of experts
+    source_matrix: int | None = None  # in a stack of experts
     target_row: int = 0  # added to that of each run
 
 
@@ -52,7 +52,7 @@ class Target(NamedTuple):
 
 def targets_of(model: Decoder) -> dict[str, Target]:
     """By plain name. A fused weight can be given whole or part by part, and experts one by one or in a stack."""
-    targets = {}
+    targets: dict[str, Target] = {}
     for weight, cut in model.cuts.items():
         *path, module, kind = weight.name.split(".")
         role = _ROLES.get(module, Role.LINEAR) if cut.columns else Role.FIXED

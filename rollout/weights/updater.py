@@ -1,6 +1,7 @@
 """Runs an update: checks as much of the source as can be seen ahead, then has the backend copy it."""
 
 import functools
+import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -9,28 +10,34 @@ from typing import Any, NamedTuple
 
 from rollout.errors import WeightsError
 from rollout.models.decoder import Decoder
+from rollout.models.origin import blank_token_of
 from rollout.weights.checkpoint import Stored, open_checkpoint
 from rollout.weights.planner import Planner
-from rollout.weights.sources import as_pair, describe, held_pairs, same_memory, signature
+from rollout.weights.sources import Named, as_pair, describe, held_tensors, is_model, same_memory, signature
 from rollout.weights.targets import targets_of
 from rollout_kernels.backend import Backend, Copy
-
-Pairs = Sequence[tuple[str, Any]]
 
 
 class Plan(NamedTuple):
     """For a source that holds all its tensors. It refers to them by position, and so keeps none alive."""
 
-    key: Any
+    options: Any
+    names: list[str]
+    signature: list[tuple[Any, ...]]
     used: list[int]  # those that this rank copies from
     copies: list[Copy]
     writes: list[Copy]  # `copies` without the one that verifies
     tied: list[int]  # the two of `used` that must be equal, or none
 
+    def fits(self, source: Named, options: Any) -> bool:
+        same_names = (options, source.names) == (self.options, self.names)
+        return same_names and all(map(operator.eq, signature(source.tensors), self.signature))
+
 
 class WeightUpdater:
     def __init__(self, model: Decoder, backend: Backend) -> None:
         self._targets = targets_of(model)
+        self._blank_token = model.config.blank_token
         self._backend = backend
         self._plan: Plan | None = None  # a trainer sends the same names and shapes at every step
 
@@ -41,24 +48,26 @@ class WeightUpdater:
         options = (partial, layout, (ignore,) if isinstance(ignore, str) else tuple(ignore))
         planner = Planner(self._targets, *options)
         before_write = functools.cache(before_write)  # later calls do nothing
+        if is_model(source):
+            _check_blank_token(blank_token_of(source), self._blank_token)
         if isinstance(source, str | os.PathLike):
             self._from_files(Path(source).expanduser(), planner, before_write)
-        elif (pairs := held_pairs(source)) is not None:
-            self._from_memory(pairs, (options, signature(pairs)), planner, before_write)
+        elif (named := held_tensors(source)) is not None:
+            self._from_memory(named, options, planner, before_write)
         else:
             self._from_stream(source, planner, before_write)
 
-    def _from_memory(self, pairs: Pairs, key: Any, planner: Planner, before_write: Callable[[], None]) -> None:
-        if self._plan is None or self._plan.key != key:
-            self._plan = _plan(pairs, key, planner)
+    def _from_memory(self, source: Named, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
+        if self._plan is None or not self._plan.fits(source, options):
+            self._plan = _plan(source, options, planner)
         plan = self._plan
-        pairs = [pairs[index] for index in plan.used]
+        used = Named([source.names[index] for index in plan.used], [source.tensors[index] for index in plan.used])
         try:
-            shared = plan.tied and same_memory(*(pairs[index][1] for index in plan.tied))
+            shared = plan.tied and same_memory(*(used.tensors[index] for index in plan.tied))
             before_write()
-            self._write(pairs, plan.writes if shared else plan.copies)
+            self._write(used, plan.writes if shared else plan.copies)
         except TypeError:
-            for pair in pairs:  # one has lost its memory since the plan was made: name it
+            for pair in zip(*used, strict=True):  # one has lost its memory since the plan was made: name it
                 describe(*pair)
             raise
 
@@ -81,15 +90,15 @@ class WeightUpdater:
                 planner.observe(entry)
                 copies = planner.copies(entry, 0)
                 before_write()
-                self._write([pair], copies)
+                self._write(Named([pair[0]], [pair[1]]), copies)
             del pair  # the stream may need its memory for the next one
         planner.finish()
 
-    def _write(self, pairs: Pairs, copies: Sequence[Copy]) -> None:
-        failed = self._backend.write_weights([tensor for _, tensor in pairs], copies) if copies else []
+    def _write(self, source: Named, copies: Sequence[Copy]) -> None:
+        failed = self._backend.write_weights(source.tensors, copies) if copies else []
         if failed:
             first = min(failed, key=lambda copy: copy.verify)  # NaN also fails to verify, and is the cause
-            name = pairs[first.source][0]
+            name = source.names[first.source]
             if first.verify:
                 raise WeightsError(
                     f"{name} conflicts with the tensor it is tied to: tie_word_embeddings is set in the config, "
@@ -98,16 +107,26 @@ class WeightUpdater:
             raise WeightsError(f"{name} has values that are not finite in the engine's dtype")
 
 
-def _read_needed(stored: Stored, copies: list[Copy]) -> tuple[Pairs, list[Copy]]:
+def _check_blank_token(theirs: int | None, ours: int | None) -> None:
+    if theirs != ours:
+        model, engine = ("no token" if token is None else f"token {token}" for token in (theirs, ours))
+        raise WeightsError(
+            f"the model embeds {model} as zeros (a Paddle embedding's padding_idx) and the engine {engine}, so their "
+            "logprobs would differ. Build the engine from the model itself: RolloutEngine(model)"
+        )
+
+
+def _read_needed(stored: Stored, copies: list[Copy]) -> tuple[Named, list[Copy]]:
     """Of a stack, only this rank's experts are read."""
     held = [copy.source_matrix for copy in copies if copy.source_matrix is not None]
     if not held:
-        return [(stored.entry.name, stored.read())], copies
+        return Named([stored.entry.name], [stored.read()]), copies
     renumbered = [copy._replace(source_matrix=matrix - held[0]) for copy, matrix in zip(copies, held, strict=True)]
-    return [(stored.entry.name, stored.read(slice(held[0], held[-1] + 1)))], renumbered
+    return Named([stored.entry.name], [stored.read(slice(held[0], held[-1] + 1))]), renumbered
 
 
-def _plan(pairs: Pairs, key: Any, planner: Planner) -> Plan:
+def _plan(source: Named, options: Any, planner: Planner) -> Plan:
+    pairs = zip(*source, strict=True)
     entries = {index: describe(*pair) for index, pair in enumerate(pairs) if planner.wants(pair[0])}
     for entry in entries.values():
         planner.observe(entry)
@@ -120,4 +139,5 @@ def _plan(pairs: Pairs, key: Any, planner: Planner) -> Plan:
     planner.finish()
     verified = [copy.target for copy in copies if copy.verify]
     tied = [copy.source for copy in copies if copy.target in verified]
-    return Plan(key, used, copies, [copy for copy in copies if not copy.verify], tied)
+    writes = [copy for copy in copies if not copy.verify]
+    return Plan(options, source.names, list(signature(source.tensors)), used, copies, writes, tied)

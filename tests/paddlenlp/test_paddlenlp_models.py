@@ -54,6 +54,15 @@ def test_a_model_whose_matrices_are_all_square():
     assert_serves(engine, model)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_an_embedding_with_a_padding_idx(name):
+    model = tiny_model(name, tie_word_embeddings=True)
+    model.get_input_embeddings()._padding_idx = PROMPT[1]  # as PaddleFormers' Llama has
+    engine = RolloutEngine(model)
+    engine.update_weights(model)
+    assert_serves(engine, model)
+
+
 def test_an_optimiser_step_reaches_the_engine():
     model = tiny_model("qwen2", **FUSED)
     engine, optimiser = RolloutEngine(model), paddle.optimizer.AdamW(0.01, parameters=model.parameters())
