@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 
 from rollout.errors import RolloutError
-from rollout.parallel.rendezvous import link_up
+from rollout.parallel.rendezvous import Links, link_up
 from rollout_kernels.frameworks.groups import Group, within
 
 LINK_ERRORS = (ConnectionError, TimeoutError)
@@ -32,15 +32,18 @@ class Mesh:
         self.rank, self.size, self.timeout = group.rank, len(group.global_ranks), timeout
         self.lost: str | None = None  # why
         self._group = group
-        self._subgroups: dict[int, Group] = {}
+        self._subgroups: dict[int, Group | None] = {}
         self._received: list[deque[tuple[str, Any]]] = [deque() for _ in range(self.size)]
         self._last_heard = [0.0] * self.size
         self._last_alive = 0.0
         self._alarmed = False
         context = zmq.Context()
         context.linger = int(LAST_WORDS_SECONDS * 1000)
-        self._close_sockets = weakref.finalize(self, context.destroy)
-        self._inbox, self._outboxes, self._password = link_up(context, group, timeout)
+        # The context refers to its sockets weakly, and would wait for ever for any that were collected with the mesh.
+        links: list[Links] = []
+        self._close_sockets = weakref.finalize(self, lambda _: context.destroy(), links)
+        links.append(link_up(context, group, timeout))
+        self._inbox, self._outboxes, self._password = links[0]
         self._inbox.rcvtimeo = TICK_MS
 
     def run_of(self, size: int) -> range:
@@ -66,7 +69,8 @@ class Mesh:
         if size not in self._subgroups:
             nonce = self.gather(secrets.randbits(24), topic="a new subgroup")[0]
             self._subgroups[size] = within(self.timeout, lambda: self._group.split(size, nonce, self.timeout))
-        return self._subgroups[size].native
+        subgroup = self._subgroups[size]
+        return subgroup and subgroup.native
 
     def check_in(self) -> None:
         """Called between steps, for ranks that step apart from this one: heeds their alarms, and keeps those that
@@ -100,8 +104,9 @@ class Mesh:
     def close(self) -> None:
         self.lost = self.lost or "the engine is closed"
         self._close_sockets()
-        while self._subgroups:
-            self._subgroups.popitem()[1].destroy()
+        for subgroup in filter(None, self._subgroups.values()):
+            subgroup.destroy()
+        self._subgroups.clear()
 
     def _send(self, ranks: Iterable[int], topic: str, value: Any) -> None:
         if self.lost:
