@@ -68,7 +68,7 @@ class FakeGpus:
 
     def _to_dlpack(self, tensor):  # fluid/pybind/tensor.cc, fluid/framework/dlpack_tensor.cc: no stream is touched
         capsule = self._export(tensor)
-        exported = views._DLTensor.from_address(views._capsule_pointer(capsule, b"dltensor"))
+        exported = views.DLTensor.from_address(views._capsule_pointer(capsule, b"dltensor"))
         if exported.data in self._addresses:
             exported.device_type, exported.device_id = 2, self._addresses[exported.data]
         return capsule
