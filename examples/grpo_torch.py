@@ -13,30 +13,40 @@ from rollout import RolloutEngine, SamplingParams
 from rollout_trainers import logprob_gap
 
 VOCABULARY, PROMPTS, GROUP = 10, 32, 8
+CONFIG = {
+    "vocab_size": VOCABULARY,
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.04,
+}
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 
 
 def train(steps: int) -> list[float]:
-    """Returns each step's mean reward."""
     torch.manual_seed(0)
-    rng = np.random.default_rng(0)
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = Qwen3Config(vocab_size=VOCABULARY, num_hidden_layers=2, head_dim=32, initializer_range=0.04, **sizes)
-    policy = Qwen3ForCausalLM(config).to(device)
-    optimizer = torch.optim.AdamW(policy.parameters(), lr=7e-4)
-    engine = RolloutEngine(policy, dtype=dtype, seed=0)
+    policy = Qwen3ForCausalLM(Qwen3Config(**CONFIG)).to(DEVICE)
+    return improve(policy, RolloutEngine(policy, dtype=DTYPE, seed=0), steps)
 
+
+def improve(policy: torch.nn.Module, engine: RolloutEngine, steps: int, rank: int = 0) -> list[float]:
+    """Returns each step's mean reward. Each rank draws its own prompts, and the first one prints."""
+    rng = np.random.default_rng(rank)
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=7e-4)
     history = []
     for step in range(1, steps + 1):
         prompts = [rng.integers(0, VOCABULARY, rng.integers(2, 8)) for _ in range(PROMPTS)]
         with engine.generating(policy):
             samples = engine.generate(prompts, SamplingParams(n=GROUP, max_tokens=3, ignore_eos=True))
-        rewards = torch.tensor([s.token_ids.count(s.prompt_ids[-1]) / len(s.token_ids) for s in samples], device=device)
+        rewards = torch.tensor([s.token_ids.count(s.prompt_ids[-1]) / len(s.token_ids) for s in samples], device=DEVICE)
         groups = rewards.view(PROMPTS, GROUP)
         advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).view(-1, 1)
 
-        batch = {name: torch.as_tensor(array, device=device) for name, array in samples.padded(0).items()}
-        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+        batch = {name: torch.as_tensor(array, device=DEVICE) for name, array in samples.padded(0).items()}
+        with torch.autocast(DEVICE, DTYPE, enabled=DEVICE == "cuda"):
             logits = policy(**{name: batch[name] for name in ("input_ids", "attention_mask", "position_ids")}).logits
         logprobs = logits[:, :-1].float().log_softmax(-1).gather(2, batch["input_ids"][:, 1:, None])[..., 0]
         sampled = batch["response_mask"][:, 1:].bool()
@@ -47,7 +57,8 @@ def train(steps: int) -> list[float]:
         optimizer.step()
 
         history.append(rewards.mean().item())
-        print(f"step {step:3}  reward {history[-1]:.2f}  logprob gap {gap:.1e}")
+        if rank == 0:
+            print(f"step {step:3}  reward {history[-1]:.2f}  logprob gap {gap:.1e}")
     return history
 
 

@@ -156,7 +156,7 @@ class RolloutEngine:
                 before_write()  # other ranks may write even if this one had nothing to
                 self._team.barrier("writing weights")
         except BaseException:
-            if self._without_weights and self.memory().total:
+            if self._without_weights and self.memory().weights:
                 self._release()
             raise
         self._without_weights, self._scheduler.version = None, version

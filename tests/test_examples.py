@@ -1,16 +1,33 @@
 import json
+import os
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+from ranks_launch import LOOPBACK, free_port
 from tiny import FAMILIES
 
-from rollout_examples import benchmark, grpo_torch
+from rollout_examples import benchmark, grpo_experts, grpo_torch
 
 
 def test_a_pytorch_policy_learns():
     rewards = grpo_torch.train(steps=30)
     assert np.mean(rewards[:3]) < 0.2
     assert np.mean(rewards[-3:]) > 0.4
+
+
+def test_an_expert_parallel_policy_learns_under_its_launcher():
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [sys.executable, *launcher, f"--master-port={free_port()}", grpo_experts.__file__, "--steps=20"]
+    environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert run.returncode == 0, run.stderr
+    rewards, gaps = np.array(re.findall(r"reward (\S+)  logprob gap (\S+)", run.stdout), float).T
+    assert np.mean(rewards[:3]) < 0.2
+    assert np.mean(rewards[-3:]) > 0.35
+    assert gaps.max() < 1e-3
 
 
 def test_the_benchmark_runs_a_workload_file(tmp_path, capsys):

@@ -65,6 +65,13 @@ def test_the_accelerators_code_matches_transformers(accelerator, family, dtype, 
     assert np.abs(errors(model, generate(model, dtype=dtype, **accelerator))).mean() < tolerance
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+def test_the_accelerators_experts_match_transformers(accelerator, dtype, tolerance):
+    """The median, because rounding can tip a token to another expert."""
+    model = tiny_model("ernie4_5_moe")
+    assert np.median(np.abs(errors(model, generate(model, dtype=dtype, **accelerator)))) < tolerance
+
+
 def test_the_accelerators_copies_transpose_cast_and_check(accelerator):
     model = tiny_model("llama3")
     model.load_state_dict({name: value.bfloat16() for name, value in model.state_dict().items()})

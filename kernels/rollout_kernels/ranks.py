@@ -22,7 +22,8 @@ class Peers(Protocol):
         """Every rank's JSON value. With `size`, only this rank's run of that many adjacent ranks takes part."""
 
     def subgroup(self, size: int) -> Any:
-        """The framework's own group object for this rank's run of `size` adjacent ranks."""
+        """The framework's own group object for this rank's run of `size` adjacent ranks. None under Paddle's gloo,
+        unless that is all of them."""
 
 
 class Ranks(NamedTuple):

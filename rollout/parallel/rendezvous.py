@@ -11,6 +11,7 @@ import os
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ import zmq
 from rollout_kernels.frameworks.groups import Group, within
 
 POLL_SECONDS = 0.005
-STORE_GRACE = 1.0  # seconds beyond the time limit, in which a store that still answers says who is missing
+STORE_GRACE = 1.0  # seconds beyond the time limit, in which a store that still answers says how many came
 
 
 class Links(NamedTuple):
@@ -33,14 +34,14 @@ def link_up(context: zmq.Context, group: Group, timeout: float) -> Links:
     """On one host the sockets are on loopback. Across hosts they are encrypted, with keys that only the group has."""
     board = within(timeout, lambda: _Board(group, timeout))
     try:
-        one_host = len(set(board.share("host", host_identity()))) == 1
+        one_host = board.all_on(host_identity())
         inbox, key = context.socket(zmq.PULL), None
         interface, name = ("127.0.0.1", "127.0.0.1") if one_host else _own_address()
         if not one_host:
             public, secret = zmq.curve_keypair()
             inbox.curve_secretkey, inbox.curve_server, key = secret, True, public.decode()
         address = f"tcp://{name}:{inbox.bind_to_random_port(f'tcp://{interface}')}"
-        cards = board.share("address", [address, key, secrets.token_hex(8)])
+        cards = board.share([address, key, secrets.token_hex(8)])
     finally:
         board.close()
     outboxes = {}
@@ -64,36 +65,51 @@ def host_identity() -> str:
 
 
 class _Board:
-    """Keys for one attempt to meet. Whoever ends it, in success or not, closes it, and later ones use the next."""
+    """Keys for one attempt to meet. Whoever ends it, in success or not, closes it, and later ones use the next.
+
+    Paddle's store takes tens of milliseconds to answer, so the ranks wait on one counter and not on a key each.
+    """
 
     def __init__(self, group: Group, timeout: float) -> None:
-        self._group, self._store, self._timeout = group, group.store, timeout
-        members = hashlib.blake2b(repr(group.global_ranks).encode(), digest_size=8).hexdigest()
-        attempts = (f"rollout/{members}/{attempt}" for attempt in itertools.count())
+        self._store, self._rank, self._size, self._timeout = group.store, group.rank, len(group.global_ranks), timeout
+        self._root = f"rollout/{_short_hash(repr(group.global_ranks))}"
+        attempts = (f"{self._root}/{attempt}" for attempt in itertools.count(self._store.add(self._root, 0)))
         self._prefix = next(prefix for prefix in attempts if not self._store.add(f"{prefix}/closed", 0))
 
-    def share(self, topic: str, value: Any) -> list[Any]:
-        keys = [f"{self._prefix}/{topic}/{rank}" for rank in range(len(self._group.global_ranks))]
-        missing = within(self._timeout + STORE_GRACE, lambda: self._post_and_wait(keys, value))
-        if missing is not None:
-            raise TimeoutError(f"rank {missing} did not build its engine within {self._timeout:g} s")
+    def all_on(self, host: str) -> bool:
+        key = f"{self._prefix}/host/{_short_hash(host)}"
+        self._meet("hosts", lambda: self._store.add(key, 1))
+        return within(self._timeout, lambda: self._store.add(key, 0)) == self._size
+
+    def share(self, value: Any) -> list[Any]:
+        keys = [f"{self._prefix}/value/{rank}" for rank in range(self._size)]
+        self._meet("values", lambda: self._store.set(keys[self._rank], json.dumps(value)))
         return within(self._timeout, lambda: [json.loads(self._store.get(key)) for key in keys])
 
     def close(self) -> None:
-        with suppress(ConnectionError, TimeoutError):  # the store may have gone with its rank
-            within(STORE_GRACE, lambda: self._store.add(f"{self._prefix}/closed", 1))
+        def mark() -> None:
+            if self._store.add(f"{self._prefix}/closed", 1) == 1:
+                self._store.add(self._root, 1)  # where later attempts start to look
 
-    def _post_and_wait(self, keys: list[str], value: Any) -> int | None:
-        """Returns a rank that did not post in time, if there is one."""
-        deadline = time.monotonic() + self._timeout
-        self._store.set(keys[self._group.rank], json.dumps(value))
-        self._store.add(f"{keys[self._group.rank]}/set", 1)
-        for rank, key in enumerate(keys):
-            while not self._store.add(f"{key}/set", 0):
-                if time.monotonic() > deadline:
-                    return rank
+        with suppress(ConnectionError, TimeoutError):  # the store may have gone with its rank
+            within(STORE_GRACE, mark)
+
+    def _meet(self, stage: str, post: Callable[[], object]) -> None:
+        def post_and_wait() -> int:
+            post()
+            deadline = time.monotonic() + self._timeout
+            arrived = self._store.add(f"{self._prefix}/{stage}", 1)
+            while arrived < self._size and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)
-        return None
+                arrived = self._store.add(f"{self._prefix}/{stage}", 0)
+            return arrived
+
+        if (arrived := within(self._timeout + STORE_GRACE, post_and_wait)) < self._size:
+            raise TimeoutError(f"only {arrived} of {self._size} ranks built their engine within {self._timeout:g} s")
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 def _own_address() -> tuple[str, str]:

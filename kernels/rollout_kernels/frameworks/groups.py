@@ -31,8 +31,8 @@ class Group(Protocol):
     global_ranks: list[int]
     store: Store
 
-    def split(self, size: int, nonce: int, timeout: float) -> "Group":
-        """A new group of this rank's run of `size`. Collective, with one random 24-bit `nonce` for all."""
+    def split(self, size: int, nonce: int, timeout: float) -> "Group | None":
+        """A new group of this rank's run of `size`, if it can be made. Collective, with one random 24-bit `nonce`."""
 
     def sum(self, values: np.ndarray, timeout: float) -> np.ndarray:
         """Over the ranks. May overwrite `values`. Raises `ConnectionError` or `TimeoutError` if a rank is gone."""

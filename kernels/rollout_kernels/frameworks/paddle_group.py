@@ -31,7 +31,9 @@ class BorrowedGroup:
         self.global_ranks: list[int] = list(native.ranks)
         self.store: Store = core.create_or_get_global_tcp_store()
 
-    def split(self, size: int, nonce: int, timeout: float) -> "BorrowedGroup":
+    def split(self, size: int, nonce: int, timeout: float) -> "BorrowedGroup | None":
+        if self.native.backend == "GLOO":
+            return None  # all of Paddle's gloo groups publish addresses under the same keys, so new ones misconnect
         first = self.rank - self.rank % size
         # Paddle numbers groups by counting them, so ranks that made one more than others could never meet those again.
         trainers_id = collective._custom_gid
