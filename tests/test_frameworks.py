@@ -144,6 +144,7 @@ assert "rollout_kernels.frameworks.torch" not in sys.modules
 
 @pytest.mark.gpu
 def test_torch_reports_its_stream_and_gives_back_its_cache(torch):
+    torch.cuda.empty_cache()  # or the block could be carved from one that an earlier test left
     block = torch.empty(1 << 28, device="cuda")
     framework, stream = framework_of(block), torch.cuda.Stream()
     assert view(block).device == framework.current_gpu() == Device("gpu", 0)

@@ -128,7 +128,12 @@ class DeepEPBufferManager:
                 top_k = held.space.routing.top_k
                 tokens = self._lend(routed.tokens, routed.rows, self._size.hidden_size)
                 choices, weights = (self._lend(p, routed.rows, top_k) for p in (routed.choices, routed.weights))
-                result = mode(tokens, choices, weights, held)
+                try:
+                    result = mode(tokens, choices, weights, held)
+                except RuntimeError as error:
+                    if "timeout" not in str(error):
+                        raise
+                    raise TimeoutError(f"a rank did not join DeepEP's exchange: {error}") from error
                 self._runtime.copy(routed.out.address, result.data_ptr(), 2 * routed.rows * self._size.hidden_size)
 
         return [Call(action)]
