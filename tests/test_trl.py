@@ -163,6 +163,6 @@ def test_the_example(checkpoint, capsys):
 
 
 def test_the_adapters_import_no_framework():
-    modules = "rollout_trainers.trl"
+    modules = "rollout_trainers.trl, rollout_trainers.paddlenlp"
     code = f"import sys, {modules}; assert not {{'paddle', 'torch', 'trl', 'paddlenlp'}} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
