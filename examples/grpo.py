@@ -5,7 +5,10 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -20,6 +23,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "<|im_start|>user\nWhat is {} + {}?<|im_end|>\n<|im_start|>assistant\nThe answer is"
 PROMPTS_PER_STEP, GROUP_SIZE, MAX_TOKENS, HELD_OUT = 8, 4, 6, 16
 PHASES = ("update", "prefill", "decode", "sleep", "train")
+
+# Learns from samples and their rewards. Returns the mean gap between the engine's logprobs and the trainer's.
+Train = Callable[[Rollouts, np.ndarray], float]
 
 
 def load_policy() -> paddle.nn.Layer:
@@ -42,10 +48,19 @@ def sample(
     return samples, np.array(rewards, np.float32)
 
 
+def score(policy: paddle.nn.Layer, batch: Mapping[str, Any]) -> tuple[paddle.Tensor, paddle.Tensor]:
+    """For each sampled token of a padded batch, row by row: its logprob, and the hidden state that predicted it."""
+    rows, columns = np.nonzero(batch["response_mask"])
+    inputs = {name: paddle.to_tensor(batch[name]) for name in ("input_ids", "attention_mask", "position_ids")}
+    hidden = policy.llama(**inputs)[0][paddle.to_tensor(rows), paddle.to_tensor(columns - 1)]
+    tokens = paddle.to_tensor(batch["input_ids"][rows, columns])
+    return -paddle.nn.functional.cross_entropy(policy.lm_head(hidden), tokens, reduction="none").flatten(), hidden
+
+
 def train(
     policy: paddle.nn.Layer, optimizer: paddle.optimizer.Optimizer, samples: Rollouts, rewards: np.ndarray
 ) -> float:
-    """One optimiser step. Returns the mean gap between the engine's logprobs and the trainer's."""
+    """One optimiser step."""
     groups = rewards.reshape(-1, GROUP_SIZE)
     advantages = ((groups - groups.mean(1, keepdims=True)) / (groups.std(1, keepdims=True) + 1e-6)).ravel()
     # A group with equal rewards has no gradient. One sample always stays, for the gap.
@@ -53,12 +68,7 @@ def train(
     batch = Rollouts(samples[row] for row in useful).padded(pad_id=0)
     rows, columns = np.nonzero(batch["response_mask"])
 
-    inputs = {name: paddle.to_tensor(batch[name]) for name in ("input_ids", "attention_mask", "position_ids")}
-    hidden = policy.llama(**inputs)[0]
-    logits = policy.lm_head(hidden[paddle.to_tensor(rows), paddle.to_tensor(columns - 1)])
-    tokens = paddle.to_tensor(batch["input_ids"][rows, columns])
-    logprobs = -paddle.nn.functional.cross_entropy(logits, tokens, reduction="none").flatten()
-
+    logprobs, _ = score(policy, batch)
     log_ratio = logprobs - paddle.to_tensor(batch["logprobs"][rows, columns])
     # With one step a rollout the ratio stays at 1, so there is nothing to clip.
     loss = -(log_ratio.exp() * paddle.to_tensor(advantages[useful][rows])).mean()
@@ -78,16 +88,17 @@ def plot(rewards: list[float], held_out: list[float], gaps: list[float], path: s
     right.plot(gaps, marker=".")
     right.set(title="Mean logprob gap between engine and trainer", ylim=(0, 1.5 * max(gaps)))
     for axes in (left, right):
-        axes.set_xlabel("optimiser steps")
+        axes.set_xlabel("steps")
         axes.locator_params(axis="x", integer=True)
     figure.savefig(path, dpi=120)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def run(description: str, trainer: Callable[[paddle.nn.Layer, paddle.optimizer.Optimizer], Train], name: str) -> None:
+    """The command line and the loop, which ppo.py shares."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", default="grpo.png")
+    parser.add_argument("--plot", default=f"{name}.png")
     args = parser.parse_args()
 
     if paddle.device.get_device() == "cpu":
@@ -97,6 +108,7 @@ def main() -> None:
     policy = load_policy()
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     optimizer = paddle.optimizer.AdamW(1e-5, parameters=policy.parameters(), grad_clip=clip)
+    learn = trainer(policy, optimizer)
     engine = RolloutEngine(MODEL, device=paddle.device.get_device(), dtype="float32", seed=args.seed)
 
     rng = np.random.default_rng(args.seed)
@@ -112,7 +124,7 @@ def main() -> None:
         pairs = rng.choice(training, PROMPTS_PER_STEP, replace=False)
         samples, rewards = sample(engine, policy, pairs, SamplingParams(n=GROUP_SIZE, max_tokens=MAX_TOKENS))
         start = time.perf_counter()
-        gaps.append(train(policy, optimizer, samples, rewards))
+        gaps.append(learn(samples, rewards))
         mean_rewards.append(float(rewards.mean()))
         stats = engine.stats() | {"train_seconds": time.perf_counter() - start}
         phases = "  ".join(f"{phase} {stats[phase + '_seconds']:.2f}s" for phase in PHASES)
@@ -121,6 +133,10 @@ def main() -> None:
     print(f"held-out reward: {before:.2f} -> {after:.2f}")
     plot(mean_rewards, [before, after], gaps, args.plot)
     print(f"saved {args.plot}")
+
+
+def main() -> None:
+    run(__doc__, lambda policy, optimizer: partial(train, policy, optimizer), "grpo")
 
 
 if __name__ == "__main__":
