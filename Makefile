@@ -17,7 +17,7 @@ demo-gpu:
 test: test-torch test-paddlenlp test-wheel
 
 test-torch: .venv-torch/ready
-	.venv-torch/bin/python -m pytest -q
+	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile
 
 test-paddlenlp: .venv-paddlenlp/ready
 	.venv-paddlenlp/bin/python -m pytest -q tests/paddlenlp
@@ -46,7 +46,7 @@ lint: .venv-torch/ready
 .venv-torch/ready: setup.cfg Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) torch==2.13.0 transformers==5.17.0 trl==1.16.0 numpy==2.3.5 \
-		cuda-bindings nccl4py nvmath-python pytest mypy==2.5.0 ruff==0.17.8
+		peft==0.22.0 cuda-bindings nccl4py nvmath-python pytest pytest-xdist mypy==2.5.0 ruff==0.17.8
 	$(@D)/bin/python $(INSTALL) triton==3.6.0
 	touch $@
 

@@ -2,13 +2,12 @@
 
 from rollout.engine import RolloutEngine
 from rollout.errors import DeviceMemoryError, PeerError, RequestError, RolloutError, WeightsError
-from rollout.results import PaddedRollouts, Rollouts, Sample
+from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.session import Session
 
 __all__ = [
     "DeviceMemoryError",
-    "PaddedRollouts",
     "PeerError",
     "RequestError",
     "RolloutEngine",

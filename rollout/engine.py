@@ -67,6 +67,7 @@ class RolloutEngine:
                 vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
             if max_model_len is None:
                 max_model_len = config.max_positions
+            decoder = Decoder(config, team.ranks)
             self._requests = requests = Requests(
                 tokenizer=origin.tokenizer,
                 eos_token_ids=origin.eos_token_ids,
@@ -75,15 +76,15 @@ class RolloutEngine:
                 max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
                 seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
                 replica=team.replica,
+                routing=decoder.routing,
             )
-            decoder = Decoder(config, team.ranks)
             max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page
             spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
             if max_memory is not None:
                 max_memory = integer("max_memory", max_memory, RolloutError, 1)
             self._backend = self._placement.open(spec, max_memory, team.ranks)
             self._updater = WeightUpdater(decoder, self._backend)
-            self._scheduler = scheduler = Scheduler(self._backend, spec.max_pages, self._stats, team)
+            self._scheduler = scheduler = Scheduler(self._backend, spec, self._stats, team)
             settings = {"model": config, "backend": self.backend, "dtype": self.dtype}
             settings |= {name: getattr(requests, name) for name in ("vocab_limit", "max_model_len", "eos_token_ids")}
             duties = Duties(self._wake, scheduler.serve, scheduler.drain, self._release)
@@ -173,7 +174,7 @@ class RolloutEngine:
         attention_mask: Any = None,
         tags: Sequence[Any] | None = None,
     ) -> Rollouts:
-        """Sample for each prompt: token ids, or text, to which no special tokens are added.
+        """Sample for each prompt: token ids, text (no special tokens are added), or a `Sample` to go on with.
 
         Returns the samples prompt by prompt, each prompt's `n` adjacent.
         """

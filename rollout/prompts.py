@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 _BOOKKEEPING = {"token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping", "length"}
 
 
-def read_prompts(prompts: Any, attention_mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> list[Ints]:
-    """Accepts one prompt or many: text, ids, a padded array with its mask, or a tokenizer's output."""
+def split_prompts(prompts: Any, attention_mask: Any) -> list[tuple[Any, Any]]:
+    """Each prompt with its mask, from one prompt or many: text, ids, a padded array, or a tokenizer's output."""
     if isinstance(prompts, Mapping):
         prompts, own_mask = _unpack("prompts", prompts)
         attention_mask = own_mask if attention_mask is None else attention_mask
@@ -33,13 +33,10 @@ def read_prompts(prompts: Any, attention_mask: Any, tokenizer: "Tokenizer | None
         rows, masks = [rows], [None if attention_mask is None else masks]
     if len(masks) != len(rows):
         raise RequestError(f"attention_mask has {len(masks)} rows, but there are {len(rows)} prompts")
-    return [
-        _read_prompt(f"prompt {index}", row, mask, tokenizer, vocab_size)
-        for index, (row, mask) in enumerate(zip(rows, masks, strict=True))
-    ]
+    return list(zip(rows, masks, strict=True))
 
 
-def _read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> Ints:
+def read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> Ints:
     if isinstance(prompt, Mapping):
         prompt, own_mask = _unpack(name, prompt)
         mask = own_mask if mask is None else mask
@@ -50,9 +47,9 @@ def _read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None
             prompt = tokenizer.encode(prompt, add_special_tokens=False).ids
         except TypeError as error:
             raise RequestError(f"{name} is not valid Unicode text") from error
-    ids = _vector(name, prompt, "iu")
+    ids = integer_vector(name, prompt)
     if mask is not None:
-        keep = _vector(f"the attention_mask of {name}", mask, "iubf")
+        keep = integer_vector(f"the attention_mask of {name}", mask, "iubf")
         if keep.shape != ids.shape or not ((keep == 0) | (keep == 1)).all():
             raise RequestError(f"the attention_mask of {name} must be {len(ids)} zeros and ones")
         ids = ids[keep == 1]
@@ -77,7 +74,7 @@ def _rows(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _vector(name: str, value: Any, kinds: str) -> np.ndarray:
+def integer_vector(name: str, value: Any, kinds: str = "iu") -> np.ndarray:
     problem = f"{name} must be a flat list of integers"
     try:
         array = np.asarray(on_host(value))

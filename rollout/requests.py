@@ -1,18 +1,22 @@
-"""Checks a call's arguments against the model and turns them into jobs, and ended jobs into samples."""
+"""Checks a call's arguments against the model and turns them into jobs."""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rollout.errors import RequestError
-from rollout.prompts import read_prompts
+from rollout.prompts import read_prompt, split_prompts
 from rollout.results import Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import Group, IdRules, Job
 from rollout.scheduling.streams import stream_key
+from rollout.stop_strings import StopCompiler, StopStrings
+from rollout.turns import to_job
+from rollout_kernels.backend import Routing
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -27,64 +31,83 @@ class Requests:
     max_model_len: int
     seed: int
     replica: int
+    routing: Routing | None
     calls: int = 0
 
     def jobs(self, prompts: Any, params: Any, attention_mask: Any, tags: Any, outbox: deque[Job]) -> list[Job]:
-        all_ids = read_prompts(prompts, attention_mask, self.tokenizer, self.vocab_size)
+        rows = split_prompts([prompts] if isinstance(prompts, Sample) else prompts, attention_mask)
         if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(all_ids)
-        params = _one_per_prompt("params", params, len(all_ids))
-        tags = [None] * len(all_ids) if tags is None else _one_per_prompt("tags", tags, len(all_ids))
+            params = [params or SamplingParams()] * len(rows)
+        params = _one_per_prompt("params", params, len(rows))
+        tags = [None] * len(rows) if tags is None else _one_per_prompt("tags", tags, len(rows))
         jobs = []
         rules: dict[int, IdRules] = {}
-        for index, (ids, asked, tag) in enumerate(zip(all_ids, params, tags, strict=True)):
+        for index, ((prompt, mask), asked, tag) in enumerate(zip(rows, params, tags, strict=True)):
+            name, sample = f"prompt {index}", prompt if isinstance(prompt, Sample) else None
+            if sample:
+                prompt, asked, tag = sample.prompt_ids, sample.params, sample.tag
             if not isinstance(asked, SamplingParams):
                 raise RequestError(f"params[{index}] must be SamplingParams, not {type(asked).__name__}")
-            room = self.max_model_len - len(ids)
-            if room < 1:
-                raise RequestError(
-                    f"prompt {index} has {len(ids)} tokens, which leaves no room in max_model_len={self.max_model_len}"
-                )
+            ids = read_prompt(name, prompt, mask, self.tokenizer, self.vocab_size)
             if id(asked) not in rules:
                 rules[id(asked)] = self._rules(asked)
-            group = Group(ids, index, tag, asked, rules[id(asked)], outbox)
-            stream = (self.seed, self.calls) if asked.seed is None else (asked.seed, None)
-            jobs += [
-                Job(group, sample, min(asked.budget(sample), room), stream_key(*stream, self.replica, index, sample))
-                for sample in range(asked.n)
-            ]
+            group = Group(ids, index, tag, asked, rules[id(asked)], self._stop_strings(asked), outbox)
+            jobs += [self._resumed(name, sample, group)] if sample else self._fresh(name, group)
         return jobs
 
     def count_call(self, jobs: list[Job]) -> None:
         """Once its jobs are accepted, so that the next call draws other numbers."""
-        self.calls += any(job.group.params.seed is None for job in jobs)
+        self.calls += any(job.group.params.seed is None and not job.group.resumed for job in jobs)
 
-    def sample(self, job: Job) -> Sample:
-        group, token_ids = job.group, job.tokens["id"].tolist()
-        stopped = job.finish_reason == "stop"
-        spoken = token_ids[:-1] if stopped else token_ids
-        return Sample(
-            prompt_index=group.prompt_index,
-            sample_index=job.sample_index,
-            tag=group.tag,
-            params=group.params,
-            prompt_ids=group.prompt_ids.tolist(),
-            token_ids=token_ids,
-            text=None if self.tokenizer is None else self.tokenizer.decode(spoken, skip_special_tokens=False),
-            logprobs=job.tokens["logprob"].copy(),
-            sampling_logprobs=job.tokens["sampling_logprob"].copy(),
-            versions=job.tokens["version"].copy(),
-            response_mask=np.ones(len(token_ids), np.int64),
-            finish_reason=job.finish_reason or "abort",
-            stop_reason=token_ids[-1] if stopped else None,
-        )
+    def _fresh(self, name: str, group: Group) -> list[Job]:
+        params, room = group.params, self._room(name, len(group.prompt_ids))
+        stream = (self.seed, self.calls) if params.seed is None else (params.seed, None)
+        keys = (stream_key(*stream, self.replica, group.prompt_index, sample) for sample in range(params.n))
+        routes = self._no_routes(params)
+        return [Job(group, sample, min(params.budget(sample), room), key, routes) for sample, key in enumerate(keys)]
+
+    def _resumed(self, name: str, sample: Sample, group: Group) -> Job:
+        count, routes = len(sample.token_ids), self._no_routes(sample.params)
+        if count:
+            read_prompt(name, sample.token_ids, None, None, self.vocab_size)
+        if not sample.finished:
+            self._room(name, len(group.prompt_ids) + count)
+        shape = None if routes is None else (len(group.prefix) + count, *routes.shape[1:])
+        lengths = {len(array) for array in (sample.logprobs, sample.sampling_logprobs, sample.versions)}
+        if lengths != {count} or getattr(sample.routed_experts, "shape", None) != shape:
+            raise RequestError(f"{name} is a sample whose arrays do not fit its tokens: add tokens with extend()")
+        group.resumed = True
+        return to_job(sample, group, self.max_model_len - len(group.prompt_ids))
+
+    def _room(self, name: str, tokens: int) -> int:
+        if tokens >= self.max_model_len:
+            raise RequestError(
+                f"{name} has {tokens} tokens, which leaves no room in max_model_len={self.max_model_len}"
+            )
+        return self.max_model_len - tokens
+
+    def _no_routes(self, params: SamplingParams) -> np.ndarray | None:
+        if not params.return_routing:
+            return None
+        if self.routing is None:
+            raise RequestError("return_routing needs a model with experts")
+        return np.empty((0, self.routing.layers, self.routing.top_k), np.int16)
+
+    def _stop_strings(self, params: SamplingParams) -> StopStrings | None:
+        return self._stop_compiler.compile(params.stop) if params.stop else None
+
+    @cached_property
+    def _stop_compiler(self) -> StopCompiler:
+        if self.tokenizer is None:
+            raise RequestError("stop needs a tokenizer: pass tokenizer= to the engine, or use stop_token_ids")
+        return StopCompiler(self.tokenizer, self.vocab_size)
 
     def _rules(self, params: SamplingParams) -> IdRules:
         for name in ("stop_token_ids", "suppress_token_ids"):
             highest = max(getattr(params, name) or [0])
             if highest >= self.vocab_size:
                 raise RequestError(f"{name} has {highest}, outside the model's vocabulary of {self.vocab_size}")
-        if not (self.eos_token_ids or params.stop_token_ids or params.ignore_eos):
+        if not (self.eos_token_ids or params.stop_token_ids or params.stop or params.ignore_eos):
             raise RequestError("the model names no end token: pass eos_token_ids, stop_token_ids or ignore_eos=True")
         ends = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_token_ids)}
         suppressed = {token for token in params.suppress_token_ids or () if token < self.vocab_limit}

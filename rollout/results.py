@@ -1,15 +1,27 @@
 """What was sampled."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypedDict, overload
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollout.checks import integer
 from rollout.errors import RequestError
+from rollout.prompts import integer_vector
 from rollout.sampling import SamplingParams
+
+SAMPLE_FORMAT = 1
+NOT_ROUTED = -1  # in `routed_experts`: the model has not seen this token yet
+
+# A sample's arrays with one entry for each token: their dtype, and the entry for a token that was not sampled.
+_PER_TOKEN = {
+    "logprobs": (np.float32, 0),
+    "sampling_logprobs": (np.float32, 0),
+    "versions": (np.int64, -1),
+    "response_mask": (np.int64, 0),
+}
 
 
 @dataclass(eq=False)
@@ -27,20 +39,53 @@ class Sample:
     sampling_logprobs: NDArray[np.float32]  # after top-p, top-k and masks
     versions: NDArray[np.int64]
     response_mask: NDArray[np.int64]
-    finish_reason: str  # "stop", "length" or "abort"
-    stop_reason: int | None  # the id that stopped it
+    finish_reason: str | None  # "stop", "length" or "abort"; None after `extend`
+    stop_reason: int | str | None  # the id or string that stopped it
+    routed_experts: NDArray[np.int16] | None  # [prompt and response less the last token, layers with experts, top-k]
+    turn_start: int  # where in `token_ids` the last turn began
+    stream: int  # the key of its random numbers
 
+    @property
+    def finished(self) -> bool:
+        """If not, it goes on when it is given as a prompt."""
+        return self.finish_reason in ("stop", "length")
 
-class PaddedRollouts(TypedDict):
-    """Each is [samples, prompt length + response length]; `logprobs[i, t]` scores `input_ids[i, t]`."""
+    def extend(self, token_ids: Any) -> "Sample":
+        """A new sample with a tool's or a user's tokens appended, ready for its next turn. It has no `text` yet."""
+        added = integer_vector("the tokens given to extend", token_ids).tolist()
+        changes: dict[str, Any] = {
+            name: np.concatenate([getattr(self, name), np.full(len(added), filler, dtype)])
+            for name, (dtype, filler) in _PER_TOKEN.items()
+        }
+        if self.routed_experts is not None:
+            after = ((0, len(added)), (0, 0), (0, 0))
+            changes["routed_experts"] = np.pad(self.routed_experts, after, constant_values=NOT_ROUTED)
+        ids = self.token_ids + added
+        return replace(
+            self, token_ids=ids, text=None, finish_reason=None, stop_reason=None, turn_start=len(ids), **changes
+        )
 
-    input_ids: NDArray[np.int64]
-    attention_mask: NDArray[np.int64]
-    position_ids: NDArray[np.int64]
-    response_mask: NDArray[np.int64]
-    logprobs: NDArray[np.float32]
-    sampling_logprobs: NDArray[np.float32]
-    versions: NDArray[np.int64]
+    def to_dict(self) -> dict[str, Any]:
+        """JSON values, if the tag is one."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values |= {name: value.tolist() for name, value in values.items() if name != "tag" and hasattr(value, "tolist")}
+        shape = None if self.routed_experts is None else self.routed_experts.shape
+        return values | {"format": SAMPLE_FORMAT, "params": asdict(self.params), "routing_shape": shape}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> "Sample":
+        if not isinstance(saved, Mapping) or saved.get("format") != SAMPLE_FORMAT:
+            raise RequestError(f"expected a Sample.to_dict() of format {SAMPLE_FORMAT}, not {saved!r:.80}")
+        try:
+            values = {field.name: saved[field.name] for field in fields(cls)}
+            values["params"] = SamplingParams(**saved["params"])
+            for name, (dtype, _) in _PER_TOKEN.items():
+                values[name] = np.array(saved[name], dtype).reshape(len(saved["token_ids"]))
+            if saved["routed_experts"] is not None:
+                values["routed_experts"] = np.array(saved["routed_experts"], np.int16).reshape(saved["routing_shape"])
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise RequestError(f"the saved sample is damaged: {error!r}") from error
+        return cls(**values)
 
 
 class Rollouts(Sequence[Sample]):
@@ -64,29 +109,30 @@ class Rollouts(Sequence[Sample]):
 
     def padded(
         self, pad_id: int, prompt_length: int | None = None, response_length: int | None = None
-    ) -> PaddedRollouts:
-        """Prompts padded on the left and responses on the right. Raises rather than cuts."""
+    ) -> dict[str, np.ndarray]:
+        """Prompts padded on the left and responses on the right. Raises rather than cuts.
+
+        Each array is [samples, length], and `logprobs[i, t]` scores `input_ids[i, t]`. If routing was asked for,
+        `routed_experts[i, t]` holds that token's experts.
+        """
         pad_id = integer("pad_id", pad_id, RequestError, lowest=-(2**63))
         split = _width("prompt_length", prompt_length, [len(sample.prompt_ids) for sample in self])
         shape = len(self), split + _width("response_length", response_length, [len(s.token_ids) for s in self])
-        batch = PaddedRollouts(
-            input_ids=np.full(shape, pad_id, np.int64),
-            attention_mask=np.zeros(shape, np.int64),
-            position_ids=np.zeros(shape, np.int64),
-            response_mask=np.zeros(shape, np.int64),
-            logprobs=np.zeros(shape, np.float32),
-            sampling_logprobs=np.zeros(shape, np.float32),
-            versions=np.full(shape, -1, np.int64),
-        )
+        batch = {"input_ids": np.full(shape, pad_id, np.int64)}
+        batch |= {name: np.zeros(shape, np.int64) for name in ("attention_mask", "position_ids")}
+        batch |= {name: np.full(shape, filler, dtype) for name, (dtype, filler) in _PER_TOKEN.items()}
+        routes = next((sample.routed_experts for sample in self if sample.routed_experts is not None), None)
+        if routes is not None:
+            batch["routed_experts"] = np.full(shape + routes.shape[1:], NOT_ROUTED, np.int16)
         for row, sample in enumerate(self._samples):
             start, end = split - len(sample.prompt_ids), split + len(sample.token_ids)
             batch["input_ids"][row, start:end] = sample.prompt_ids + sample.token_ids
             batch["attention_mask"][row, start:end] = 1
             batch["position_ids"][row, start:end] = np.arange(end - start)
-            batch["response_mask"][row, split:end] = sample.response_mask
-            batch["logprobs"][row, split:end] = sample.logprobs
-            batch["sampling_logprobs"][row, split:end] = sample.sampling_logprobs
-            batch["versions"][row, split:end] = sample.versions
+            for name in _PER_TOKEN:
+                batch[name][row, split:end] = getattr(sample, name)
+            if sample.routed_experts is not None:
+                batch["routed_experts"][row, start : end - 1] = sample.routed_experts
         return batch
 
 

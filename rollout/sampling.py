@@ -18,16 +18,18 @@ class SamplingParams:
     """How to sample for one prompt. Nothing here is ever filled in from a checkpoint's generation config."""
 
     n: int = 1
-    max_tokens: int | Sequence[int] = 256  # or one for each of the `n` samples
+    max_tokens: int | Sequence[int] = 256  # in one turn; or one for each of the `n` samples
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = 0  # 0 keeps all
     min_p: float = 0.0
-    min_tokens: int = 0  # end and stop tokens cannot be drawn until the sample has this many
+    min_tokens: int = 0  # nothing stops a turn until it has this many
     stop_token_ids: Sequence[int] = ()
+    stop: str | Sequence[str] = ()
     suppress_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     seed: int | None = None  # replaces the engine's seed and call count, and advances neither
+    return_routing: bool = False
 
     def __post_init__(self) -> None:
         n = integer("n", self.n, RequestError, 1)
@@ -39,6 +41,7 @@ class SamplingParams:
             "min_p": number("min_p", self.min_p, RequestError, 0, 1),
             "min_tokens": integer("min_tokens", self.min_tokens, RequestError),
             "stop_token_ids": _integers("stop_token_ids", self.stop_token_ids),
+            "stop": _strings(self.stop),
         }
         if isinstance(self.max_tokens, Iterable):
             clean["max_tokens"] = _integers("max_tokens", self.max_tokens, 1)
@@ -50,8 +53,10 @@ class SamplingParams:
             clean["suppress_token_ids"] = _integers("suppress_token_ids", self.suppress_token_ids)
         if self.seed is not None:
             clean["seed"] = integer("seed", self.seed, RequestError)
-        if not isinstance(self.ignore_eos, bool | np.bool_):
-            raise RequestError(f"ignore_eos must be True or False, not {self.ignore_eos!r}")
+        for name in ("ignore_eos", "return_routing"):
+            if not isinstance(flag := getattr(self, name), bool | np.bool_):
+                raise RequestError(f"{name} must be True or False, not {flag!r}")
+            clean[name] = bool(flag)
         if 0 < clean["temperature"] < LOWEST_TEMPERATURE:
             raise RequestError(f"temperature must be 0 or at least {LOWEST_TEMPERATURE}, not {self.temperature}")
         if clean["top_p"] == 0:
@@ -69,3 +74,10 @@ def _integers(name: str, values: Any, lowest: int = 0) -> tuple[int, ...]:
     if isinstance(values, str | bytes) or not isinstance(values, Iterable):
         raise RequestError(f"{name} must be a list of integers, not {values!r}")
     return tuple(integer(f"each of {name}", value, RequestError, lowest) for value in values)
+
+
+def _strings(stop: Any) -> tuple[str, ...]:
+    strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise RequestError(f"stop must be a string or a list of them, none of them empty, not {stop!r}")
+    return strings

@@ -11,6 +11,7 @@ from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import Job
 from rollout.scheduling.scheduler import Scheduler
+from rollout.turns import to_sample
 
 
 class Session:
@@ -51,7 +52,8 @@ class Session:
             raise RolloutError("the session has ended")
         jobs = self._team.same_jobs(lambda: self._requests.jobs(prompts, params, attention_mask, tags, self._ended))
         self._requests.count_call(jobs)
-        self._scheduler.add(jobs)
+        self._scheduler.add([job for job in jobs if not job.finish_reason])
+        self._ended.extend(job for job in jobs if job.finish_reason)
         self._pending += len(jobs)
 
     def poll(self) -> list[Sample]:
@@ -105,7 +107,7 @@ class Session:
         self._pending -= 1
         if job.finish_reason == "broken":  # only `abort` gets here: the tokens before the fault are sound
             job.finish_reason = None
-        return self._requests.sample(job)
+        return to_sample(job, self._requests.tokenizer)
 
     def _raise_if_broken(self) -> None:
         for job in self._ended:

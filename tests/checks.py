@@ -13,7 +13,7 @@ def logprob_errors(model, samples):
     """`model` may be a dict by version."""
     errors = []
     for sample in samples:
-        for version in np.unique(sample.versions):
+        for version in np.unique(sample.versions[sample.response_mask == 1]):
             policy = model[version] if isinstance(model, dict) else model
             rows = reference_logprobs(policy, sample.prompt_ids, sample.token_ids, sample.params.temperature or 1.0)
             errors.append((sample.logprobs - rows[np.arange(len(rows)), sample.token_ids])[sample.versions == version])

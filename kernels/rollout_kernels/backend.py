@@ -38,6 +38,7 @@ class Routing(NamedTuple):
     top_k: int
     normalize: bool  # their probabilities are divided by their sum, or by 1e-12 if that is more
     expert_size: int  # on this rank
+    layers: int  # that have experts
 
 
 class Scales(NamedTuple):
@@ -64,7 +65,7 @@ class Ops(Protocol):
 
     @property
     def runs_last_layer(self) -> bool:
-        """False if the step may end once the cache is full: it is prefill, and no other rank needs its experts."""
+        """False if the step may end once the cache is full: it is prefill, and nobody needs its experts or routing."""
 
     def embed(self, table: Weight) -> Any:
         """Start the residual stream. A finished seat gets any finite or non-finite values: nothing reads them."""
@@ -116,10 +117,27 @@ class ModelSpec:
     blank_token: int | None = None  # is embedded as zeros, like the `padding_idx` of a Paddle embedding
 
 
+class Adapted(NamedTuple):
+    """A source tensor that stands for `base + scale * left @ right`, a matrix or a stack of them.
+
+    A copy forms that sum in float32, a tile at a time, and rounds it once.
+    """
+
+    base: Any
+    left: Any
+    right: Any
+    scale: float
+
+
+def parts_of(source: Any) -> tuple[Any, ...]:
+    """The tensor itself, or the base and the two factors of an `Adapted`."""
+    return source[:3] if isinstance(source, Adapted) else (source,)
+
+
 class Copy(NamedTuple):
     """Part of a source tensor, bound for whole rows of a weight. A vector's rows are its elements."""
 
-    source: int  # index into the tensors given with it
+    source: int  # index into the tensors given with it, any of which may be `Adapted`
     transposed: bool  # the source is [in, out], so its columns are the rows meant here
     source_row: int
     rows: int
@@ -128,6 +146,10 @@ class Copy(NamedTuple):
     verify: bool = False  # write nothing: the weight must already hold these values, once they are cast
     source_column: int = 0  # the first of as many as the weight has
     source_matrix: int | None = None  # which one, if the source is a 3-D stack of matrices
+
+    def oriented(self, parts: Sequence[Any]) -> Sequence[Any]:
+        """The source's `parts_of`, with the factor that has the weight's rows before the one that has its columns."""
+        return (parts[0], *parts[:0:-1]) if self.transposed else parts
 
 
 class Limits(NamedTuple):

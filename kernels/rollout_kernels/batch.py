@@ -67,13 +67,15 @@ class Vote(NamedTuple):
     most_tokens: int  # on any of them; at least 1
     any_decoding: bool
     any_prefilling: bool
+    runs_last_layer: bool
 
 
 @dataclass(frozen=True)
 class Batch:
     """One step. A prefill step only fills the cache; a decode step has one token a seat and draws the next.
 
-    The arrays are the scheduler's: a backend reads them before `run` returns and changes none.
+    The arrays are the scheduler's: a backend reads them before `run` returns and changes none but `routes`,
+    which is complete once the step has been waited for.
     """
 
     token_ids: Ints
@@ -87,6 +89,11 @@ class Batch:
     id_lists: Ints  # the same object for as long as its values stay the same
     sampling: Sampling | None  # None for prefill
     vote: Vote | None = None  # with expert parallelism only
+    routes: NDArray[np.int16] | None = None  # [tokens, layers with experts, top-k], for the backend to fill in
+
+    @property
+    def runs_last_layer(self) -> bool:
+        return self.vote.runs_last_layer if self.vote else self.sampling is not None or self.routes is not None
 
 
 class Drawn(NamedTuple):

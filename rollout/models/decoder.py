@@ -42,10 +42,15 @@ class Decoder:
     def weights(self) -> list[Weight]:
         return list(self.cuts)
 
+    @property
+    def routing(self) -> Routing | None:
+        if not (mixture := self.config.mixture):
+            return None
+        layers = sum(isinstance(layer.mlp, Experts) for layer in self.layers)
+        return Routing(mixture.experts, mixture.top_k, mixture.normalize, self._expert_channels.size, layers)
+
     def spec(self, dtype: str, vocab_limit: int, max_pages: int) -> ModelSpec:
-        config, routing = self.config, None
-        if mixture := config.mixture:
-            routing = Routing(mixture.experts, mixture.top_k, mixture.normalize, self._expert_channels.size)
+        config = self.config
         return ModelSpec(
             dtype=dtype,
             layers=config.layers,
@@ -61,7 +66,7 @@ class Decoder:
             rotary=config.rotary,
             weights=self.weights,
             forward=self.forward,
-            routing=routing,
+            routing=self.routing,
             scales=config.scales,
             blank_token=config.blank_token,
         )

@@ -13,13 +13,14 @@ from rollout_kernels.ranks import Ranks
 class Ballot(NamedTuple):
     tokens: int = 0
     decoding: bool = False
+    runs_last_layer: bool = False
     checksum: int = 0
     meeting: bool = False  # the rank is in a collective call, and stays there until all are
 
     @classmethod
     def of(cls, batch: Batch) -> "Ballot":
         checksum = zlib.crc32(batch.token_ids.tobytes() + batch.positions.tobytes() + batch.cache_slots.tobytes())
-        return cls(len(batch.token_ids), batch.sampling is not None, checksum)
+        return cls(len(batch.token_ids), batch.sampling is not None, batch.runs_last_layer, checksum)
 
 
 def cast(mesh: Mesh, ranks: Ranks, ballot: Ballot) -> list[Ballot]:
@@ -41,4 +42,5 @@ def cast(mesh: Mesh, ranks: Ranks, ballot: Ballot) -> list[Ballot]:
 def tally(ballots: list[Ballot]) -> Vote | None:
     """None if no rank has a step to run."""
     kinds = {ballot.decoding for ballot in ballots if ballot.tokens}
-    return Vote(max(ballot.tokens for ballot in ballots), True in kinds, False in kinds) if kinds else None
+    whole = any(ballot.runs_last_layer for ballot in ballots)
+    return Vote(max(ballot.tokens for ballot in ballots), True in kinds, False in kinds, whole) if kinds else None

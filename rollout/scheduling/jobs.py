@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.sampling import SamplingParams
+from rollout.stop_strings import StopStrings
 from rollout_kernels.batch import Ints
 
 TOKEN = np.dtype([("id", "i4"), ("logprob", "f4"), ("sampling_logprob", "f4"), ("version", "i8")])
@@ -33,9 +34,11 @@ class Group:
     tag: Any
     params: SamplingParams
     rules: IdRules
+    stop_strings: StopStrings | None
     outbox: "deque[Job]"  # where its samples go when they end
     pages: list[int] = field(default_factory=list)  # the prefix's, while any of its samples is seated
     seated: int = 0
+    resumed: bool = False  # the prompt was a sample
 
     @property
     def prefix(self) -> Ints:
@@ -46,9 +49,12 @@ class Group:
 class Job:
     group: Group
     sample_index: int
-    budget: int
+    budget: int  # the most tokens that it may have, earlier turns included
     key: int
+    routes: np.ndarray | None  # by position, as far as they are known, if they were asked for
     tokens: np.ndarray = field(default_factory=lambda: _NO_TOKENS)  # of dtype TOKEN; up to date while it is not seated
+    turn_start: int = 0
+    stop_reason: int | str | None = None
     finish_reason: str | None = None  # a sample's, or "broken" if its logits were not finite
 
     def inputs(self) -> Ints:

@@ -5,15 +5,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
+import numpy as np
+
 from rollout.errors import DeviceMemoryError
 from rollout.scheduling.jobs import Group, Job
-from rollout.scheduling.pages import PagePool
+from rollout.scheduling.pages import PagePool, Parked
 from rollout.scheduling.seats import Run, Seats
 from rollout.stats import Stats
-from rollout_kernels.backend import Backend
-from rollout_kernels.batch import BROKEN, PAGE_SIZE, Batch, Drawn, Vote, pages_for
+from rollout_kernels.backend import Backend, ModelSpec
+from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Vote, pages_for
 
-IDLE_PREFIX_BYTES = 2**30  # unused prefixes may make the cache this much larger than the running samples need
 HORIZON = 128  # when memory is short, admit only if every sample could then run this many more steps
 ADMISSION_INTERVAL = 8  # a prefill step reads all the weights, so let room build up for this many decode steps
 
@@ -31,24 +32,27 @@ class Lockstep(Protocol):
 class Scheduler:
     """Plans step t from the results of step t - lag - 1 exactly, so that batches never depend on timing."""
 
-    def __init__(self, backend: Backend, max_pages: int, stats: Stats, lockstep: Lockstep) -> None:
+    def __init__(self, backend: Backend, spec: ModelSpec, stats: Stats, lockstep: Lockstep) -> None:
         self.version = 0
         self._backend = backend
-        self._max_pages = max_pages
+        self._spec = spec
         self._stats = stats
         self._lockstep = lockstep
         self._waiting: deque[Job] = deque()
         self._clock = 0.0
+        self._samples_come_back = False
         self._start_afresh()
 
     def add(self, jobs: list[Job]) -> None:
         if not (self._waiting or self._seats.jobs):
             self._pool.exhausted = False  # the trainer may have made room since
+        self._samples_come_back |= any(job.group.resumed for job in jobs)
         self._waiting.extend(jobs)
 
     def step(self) -> None:
         """Admit and prefill whatever fits, then queue one decode step. Ended jobs go to their outboxes."""
         self._clock = time.perf_counter()
+        self._pool.thrifty = not self._samples_come_back  # a turn that waits for its tool will need its pages
         try:
             self._admit()
             if self._make_room():
@@ -95,9 +99,8 @@ class Scheduler:
 
     def _start_afresh(self) -> None:
         backend, lockstep, limits = self._backend, self._lockstep, self._backend.limits
-        idle_allowance = IDLE_PREFIX_BYTES // limits.page_bytes
-        self._pool = PagePool(lambda pages: lockstep.fewest_pages(backend.grow_cache(pages)), idle_allowance)
-        self._seats = Seats(limits.seats, self._max_pages)
+        self._pool = PagePool(lambda pages: lockstep.fewest_pages(backend.grow_cache(pages)), limits.page_bytes)
+        self._seats = Seats(limits.seats, self._spec)
         self._running: deque[tuple[Batch, Callable[[], Drawn | None]]] = deque()
         self._admission_delay = 0
 
@@ -134,18 +137,23 @@ class Scheduler:
     def _seat(self, job: Job, spare: int) -> list[Run] | None:
         """Give a job a seat and pages, if there is room. Returns what is left to prefill."""
         group, prefix, done = job.group, job.group.prefix, len(job.tokens)
+        root, inputs = _root(job), job.inputs()[:-1]
         if not group.seated:
-            group.pages = self._pool.hold_cached(prefix)
+            group.pages = self._pool.hold_cached(root, prefix)
         cached = min(len(group.pages) * PAGE_SIZE, len(prefix))
-        if not self._pool.reserve(pages_for(len(prefix)) - len(group.pages) + pages_for(done + 1), spare):
+        parked = self._pool.claim(job.key, root, np.concatenate([prefix, inputs])) if done else None
+        own, kept = (parked.pages, len(parked.token_ids) - len(prefix)) if parked else ([], 0)
+        if not self._pool.reserve(pages_for(len(prefix)) - len(group.pages) + pages_for(done + 1) - len(own), spare):
             self._let_go_if_unused(group)
+            if parked:
+                self._pool.park(job.key, parked)
             return None
-        self._pool.hold_rest(prefix, group.pages)
+        self._pool.hold_rest(root, prefix, group.pages)
         group.seated += 1
-        seat = self._seats.sit(job, self._pool.take(pages_for(done)))
-        self._stats.prefix_hit_tokens += cached
-        own = Run(seat, job.inputs()[:-1], len(prefix), len(group.pages) * PAGE_SIZE)
-        return [Run(seat, prefix[cached:], cached, cached), own]
+        seat = self._seats.sit(job, own + self._pool.take(pages_for(done) - len(own)))
+        self._stats.prefix_hit_tokens += cached + kept
+        rest = Run(seat, inputs[kept:], len(prefix) + kept, len(group.pages) * PAGE_SIZE + kept)
+        return [Run(seat, prefix[cached:], cached, cached), rest]
 
     def _make_room(self) -> bool:
         """Give a page to each sample that has filled its last, preempting the latest arrivals if need be."""
@@ -173,19 +181,17 @@ class Scheduler:
     def _collect(self) -> None:
         batch, wait = self._running.popleft()
         drawn = wait()
+        count, ended = self._seats.record(batch, drawn, self.version)
         before, self._clock = self._clock, time.perf_counter()
         if drawn is None:
             self._stats.prefill_tokens += len(batch.token_ids)
             self._stats.prefill_seconds += self._clock - before if len(batch.token_ids) else 0
             return
-        self._stats.generated_tokens += int((drawn.token_ids >= 0).sum())
+        self._stats.generated_tokens += count
         self._stats.decode_seconds += self._clock - before
-        ended = self._seats.record(batch, drawn, self.version)
-        ended += [(seat, "broken") for seat in batch.seats[drawn.token_ids == BROKEN].tolist()]
         if ended:
             self._stats.samples += len(ended)
-            for job, (_, reason) in zip(self._unseat([seat for seat, _ in ended]), ended, strict=True):
-                job.finish_reason = reason
+            for job in self._unseat(ended):
                 job.group.outbox.append(job)
 
     def _requeue(self, seats: list[int]) -> None:
@@ -194,7 +200,10 @@ class Scheduler:
     def _unseat(self, seats: list[int]) -> list[Job]:
         jobs = []
         for job, own_pages in self._seats.leave(seats):
-            self._pool.give_back(own_pages)
+            used = pages_for(len(job.tokens))
+            computed = np.concatenate([job.group.prefix, job.inputs()[:-1]])
+            self._pool.park(job.key, Parked(_root(job), computed, own_pages[:used]))
+            self._pool.give_back(own_pages[used:])
             job.group.seated -= 1
             self._let_go_if_unused(job.group)
             jobs.append(job)
@@ -211,3 +220,8 @@ class Scheduler:
             f"prompt {job.group.prompt_index} needs cache for {tokens} tokens, but there is memory for only "
             f"{self._pool.capacity * PAGE_SIZE}: free some on the device, or raise max_memory"
         )
+
+
+def _root(job: Job) -> int:
+    """Pages that were computed without recording their routing cannot serve a job that wants it."""
+    return -1 if job.routes is None else -2

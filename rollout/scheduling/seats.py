@@ -5,8 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from rollout.scheduling.jobs import TOKEN, IdRules, Job
+from rollout.scheduling.records import Records
 from rollout.scheduling.streams import uniform_pairs
-from rollout_kernels.batch import PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn, Ints, Sampling, Spans, Vote, pages_for
+from rollout_kernels.backend import ModelSpec
+from rollout_kernels.batch import (
+    BROKEN,
+    PAGE_SIZE,
+    PREVIOUS_TOKEN,
+    Batch,
+    Drawn,
+    Ints,
+    Sampling,
+    Spans,
+    Vote,
+    pages_for,
+)
 
 _NONE = np.empty(0, np.int32)
 _NO_SPANS = Spans(*[_NONE] * len(Spans._fields))
@@ -28,12 +41,13 @@ class Run(NamedTuple):
 class Seats:
     """A step costs a fixed number of NumPy calls; Python visits a sample only when it sits down or leaves."""
 
-    def __init__(self, count: int, max_pages: int) -> None:
+    def __init__(self, count: int, spec: ModelSpec) -> None:
+        self._routing = spec.routing
         self.jobs: dict[int, Job] = {}  # in order of arrival
         self.vacant = list(range(count - 1, -1, -1))
         self._decoding = _NONE  # in order of arrival, so that a group's samples are adjacent
         self._arrivals: list[int] = []
-        self._page_table = np.zeros((count, max_pages), np.int32)
+        self._page_table = np.zeros((count, spec.max_pages), np.int32)
         self._changed: list[Ints] = []
         self._floats = np.zeros((3, count), np.float32)
         self._ints = np.zeros((5, count), np.int32)
@@ -42,7 +56,12 @@ class Seats:
         self._prefix, self._budget, self._planned, self._drawn, self._next_id = np.zeros((5, count), np.int32)
         self._rule_starts: dict[IdRules, int] = {}
         self._id_lists = _NONE
-        self._tokens = np.empty(0, TOKEN)  # by the cache slot of the token before, so it is paged like the cache
+        self._closers = np.zeros(spec.vocab_size, bool)  # tokens that may complete some seat's stop string
+        self._watched: set[tuple[str, ...]] = set()
+        self._routed = np.zeros(count, bool)
+        self._tokens, self._routes = Records(), Records()  # a token is kept in the slot of the one before it
+        self._planned_steps = self._recorded_steps = 0
+        self._first_step = np.zeros(count, np.int64)  # earlier steps' rows for the seat are its last occupant's
 
     @property
     def decoding(self) -> Ints:
@@ -54,7 +73,7 @@ class Seats:
 
     def sit(self, job: Job, own_pages: list[int]) -> int:
         if not self.jobs:
-            self._rule_starts, self._id_lists = {}, _NONE
+            self._rule_starts, self._id_lists, self._watched, self._closers[:] = {}, _NONE, set(), False
         seat = self.vacant.pop()
         self.jobs[seat] = job
         self._arrivals.append(seat)
@@ -64,10 +83,14 @@ class Seats:
         self._changed.append(np.arange(len(pages), dtype=np.int32) + seat * self._page_table.shape[1])
         self._floats[:, seat] = params.temperature, params.top_p, params.min_p
         bounds = self._rule_bounds(group.rules)
-        self._ints[:, seat] = min(params.top_k, 2**31 - 1), min(params.min_tokens, job.budget), *bounds
+        self._ints[:, seat] = min(params.top_k, 2**31 - 1), min(job.turn_start + params.min_tokens, job.budget), *bounds
         self._keys[seat], self._prefix[seat], self._budget[seat] = job.key, len(group.prefix), job.budget
         self._planned[seat] = self._drawn[seat] = len(job.tokens)
-        self._next_id[seat] = job.inputs()[-1]
+        self._next_id[seat], self._routed[seat] = job.inputs()[-1], job.routes is not None
+        self._first_step[seat] = self._planned_steps
+        if group.stop_strings and group.stop_strings.strings not in self._watched:
+            self._watched.add(group.stop_strings.strings)
+            self._closers |= group.stop_strings.closers
         return seat
 
     def leave(self, seats: list[int]) -> list[tuple[Job, list[int]]]:
@@ -75,10 +98,14 @@ class Seats:
         left = []
         for seat in seats:
             job = self.jobs[seat]
-            own = self._page_table[seat, len(job.group.pages) :][: pages_for(int(self._planned[seat]))]
-            new = np.arange(len(job.tokens), self._drawn[seat])
-            drawn = self._tokens[own[new // PAGE_SIZE] * PAGE_SIZE + new % PAGE_SIZE]
-            job.tokens = np.concatenate([job.tokens, drawn]) if len(job.tokens) else drawn
+            pages, prefix = self._page_table[seat], len(job.group.prefix)
+            job.tokens = self._tokens_from(seat, 0)
+            if job.routes is not None:
+                positions = np.arange(len(job.routes), prefix + len(job.tokens))
+                slots = positions + (positions >= prefix) * (-prefix % PAGE_SIZE)
+                job.routes = self._routes.after(job.routes, pages, slots)
+            own = pages[len(job.group.pages) :][: pages_for(int(self._planned[seat]))]
+            self._first_step[seat] = self._planned_steps
             left.append((job, own.tolist()))
             self.vacant.append(seat)
             del self.jobs[seat]
@@ -140,25 +167,47 @@ class Seats:
             _NONE, _NONE, _NONE, _NONE, _NO_SPANS, _NO_SPANS, self._page_table, _NONE, self._id_lists, None, vote
         )
 
-    def record(self, batch: Batch, drawn: Drawn, version: int) -> list[tuple[int, str]]:
-        """Keep a decode step's tokens. Returns the seats that they finish, and why."""
-        rows = np.flatnonzero(drawn.token_ids >= 0)
-        seats, slots, ids = batch.seats[rows], batch.cache_slots[rows], drawn.token_ids[rows]
-        if slots.max(initial=0) >= len(self._tokens):
-            self._tokens = np.concatenate([self._tokens, np.empty(slots.max(initial=0) + 1, TOKEN)])
-        for name, values in zip(("id", "logprob", "sampling_logprob"), drawn, strict=True):
-            self._tokens[name][slots] = values[rows]
-        self._tokens["version"][slots] = version
+    def record(self, batch: Batch, drawn: Drawn | None, version: int) -> tuple[int, list[int]]:
+        """Keep the oldest running step's answer. Returns how many tokens it drew, and the seats whose jobs it ended."""
+        if not len(batch.token_ids):
+            return 0, []
+        current = self._first_step[batch.seats] <= self._recorded_steps
+        self._recorded_steps += 1
+        rows = np.flatnonzero(current if drawn is None else current & (drawn.token_ids >= 0))
+        seats, slots = batch.seats[rows], batch.cache_slots[rows]
+        if batch.routes is not None:
+            self._routes.write(slots, batch.routes[rows])
+        if drawn is None:
+            return 0, []
+        tokens = np.empty(len(rows), TOKEN)
+        tokens["id"], tokens["logprob"], tokens["sampling_logprob"] = (values[rows] for values in drawn)
+        tokens["version"] = version
+        self._tokens.write(slots, tokens)
         self._drawn[seats] += 1
 
-        may_end = (self._drawn[seats] == self._budget[seats]) | np.isin(ids, self._id_lists)
-        ended = []
-        for seat, token in zip(seats[may_end].tolist(), ids[may_end].tolist(), strict=True):
-            if token in self.jobs[seat].group.rules.stopping:
-                ended.append((seat, "stop"))
-            elif self._drawn[seat] == self._budget[seat]:
-                ended.append((seat, "length"))
-        return ended
+        ids = tokens["id"]
+        may_end = (self._drawn[seats] == self._budget[seats]) | np.isin(ids, self._id_lists) | self._closers[ids]
+        pairs = zip(seats[may_end].tolist(), ids[may_end].tolist(), strict=True)
+        broken = batch.seats[current & (drawn.token_ids == BROKEN)].tolist()
+        for seat in broken:
+            self.jobs[seat].finish_reason = "broken"
+        return len(rows), [seat for seat, token in pairs if self._ends(seat, token)] + broken
+
+    def _ends(self, seat: int, token: int) -> bool:
+        job, count = self.jobs[seat], int(self._drawn[seat])
+        strings = job.group.stop_strings
+        if token in job.group.rules.stopping:
+            job.stop_reason = token
+        elif strings and strings.closers[token] and count > job.turn_start + job.group.params.min_tokens:
+            recent = self._tokens_from(seat, max(count - strings.window, job.turn_start))
+            job.stop_reason = strings.completed_by_last(recent["id"].tolist())
+        job.finish_reason = "stop" if job.stop_reason is not None else "length" if count == job.budget else None
+        return job.finish_reason is not None
+
+    def _tokens_from(self, seat: int, first: int) -> np.ndarray:
+        job = self.jobs[seat]
+        unsaved = np.arange(max(first, len(job.tokens)), self._drawn[seat])
+        return self._tokens.after(job.tokens[first:], self._page_table[seat, len(job.group.pages) :], unsaved)
 
     def _rule_bounds(self, rules: IdRules) -> tuple[int, int, int]:
         if rules not in self._rule_starts:
@@ -173,6 +222,9 @@ class Seats:
         cache_slots = self._page_table[seats, slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE
         changed = np.unique(np.concatenate(self._changed)) if self._changed else _NONE
         self._changed = []
-        return Batch(
-            ids, positions, seats, cache_slots, own, shared, self._page_table, changed, self._id_lists, sampling
-        )
+        self._planned_steps += 1
+        routes = None
+        if self._routing and self._routed[seats].any():
+            routes = np.empty((len(ids), self._routing.layers, self._routing.top_k), np.int16)
+        tables = self._page_table, changed, self._id_lists
+        return Batch(ids, positions, seats, cache_slots, own, shared, *tables, sampling, routes=routes)

@@ -137,20 +137,25 @@ class Gpu:
         if replay:
             replay()
         else:
-            self.runtime.run(self.program(step, vote))
+            self.runtime.run(self.program(step, vote, batch.runs_last_layer))
+        routes = None if batch.routes is None else self._fetch_routes(batch.routes.size)
         wait, results = self.runtime.mark(), self._results.reshape(-1, 3)[first : first + rows]
-        if batch.sampling is None:
-            return wait
 
-        def drawn() -> Drawn:
+        def finish() -> Drawn | None:
             wait()
+            if batch.routes is not None and routes is not None:
+                batch.routes[...] = routes.reshape(batch.routes.shape)
+            if batch.sampling is None:
+                return None
             token_ids, logprobs, sampling_logprobs = results.T.copy()
             return Drawn(token_ids, logprobs.view(np.float32), sampling_logprobs.view(np.float32))
 
-        return drawn
+        return finish
 
-    def program(self, step: StepInputs, vote: Vote | None = None) -> Program:
-        ops = CudaOps(self.tuning, self.weights, self.cache, self.work, self._results_pointer, step, self.links, vote)
+    def program(self, step: StepInputs, vote: Vote | None = None, whole: bool = True) -> Program:
+        ops = CudaOps(
+            self.tuning, self.weights, self.cache, self.work, self._results_pointer, step, self.links, vote, whole
+        )
         self.tuning.spec.forward(ops)
         return ops.program
 
@@ -161,10 +166,25 @@ class Gpu:
         small = [rows for rows in BUCKETS if rows <= SKINNY_ROWS] + [PREFILL_TOKENS]
         prefills = [StepInputs(self.work.inputs, self.tuning, rows, decoding=False) for rows in small]
         exchange = self.links.exchange
-        programs = [self.program(step, Vote(step.rows, True, False) if exchange else None) for step in steps + prefills]
+        programs = [
+            self.program(step, Vote(step.rows, True, False, True) if exchange else None) for step in steps + prefills
+        ]
         self.runtime.compile([*programs, [self._scatter_pages(1)]])
         capture = exchange.graph if exchange else lambda _, program: self.runtime.capture(program)
         return [(step, capture(step.rows, program)) for step, program in zip(steps, programs, strict=False)]
+
+    @cached_property
+    def _routes(self) -> np.ndarray:
+        """Host memory for each step that may be running."""
+        routing = self.work.experts.routing
+        return self.runtime.host_words((LAG + 1) * PREFILL_TOKENS * routing.layers * routing.top_k)[0].reshape(
+            LAG + 1, -1
+        )
+
+    def _fetch_routes(self, count: int) -> np.ndarray:
+        routes = self._routes[self._steps % (LAG + 1), :count]
+        self.runtime.copy(routes.ctypes.data, self.work.experts.routes.address, routes.nbytes)
+        return routes
 
     def _update_tables(self, batch: Batch) -> None:
         for start in range(0, len(batch.changed_pages), PAGE_UPDATES):

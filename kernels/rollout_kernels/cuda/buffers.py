@@ -69,6 +69,7 @@ class ExpertSpace:
         self.unrounded = take("float32", PREFILL_TOKENS * exact, spec.hidden_size)  # for a float32 router
         self.choices = take("int64", PREFILL_TOKENS, top_k)
         self.weights = take("float32", PREFILL_TOKENS, top_k)
+        self.routes = take("int32", PREFILL_TOKENS, routing.layers, top_k)
         self.mixed = take(spec.dtype, PREFILL_TOKENS, spec.hidden_size)
         self.counts = take("int32", next_power_of_2(self.held))
         self.lists = take("int32", self.held, self.rows)

@@ -1,6 +1,8 @@
 """The ops, as launches. They only write a program, which is then compiled, run or captured as a whole."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,15 +41,13 @@ class CudaOps:
     step: StepInputs
     links: Links
     vote: Vote | None
+    runs_last_layer: bool
+    mixtures: Iterator[int] = field(default_factory=itertools.count)
     program: list[Launch | Product | Call] = field(default_factory=list)
 
     @property
     def decoding(self) -> bool:
         return self.step.decoding
-
-    @property
-    def runs_last_layer(self) -> bool:
-        return self.vote.any_decoding if self.vote else self.decoding
 
     def embed(self, table: Weight) -> Projected:
         spec, work, fields = self.tuning.spec, self.work, self.step.fields
@@ -223,15 +223,9 @@ class CudaOps:
         self._launch(
             route,
             (total,),
-            *(
-                space.choices,
-                space.weights,
-                logits,
-                self._pointer(experts.choice_bias),
-                self.work.live,
-                count,
-                *sharers,
-            ),
+            *(space.choices, space.weights, space.routes, logits, self._pointer(experts.choice_bias), self.work.live),
+            *(count, *sharers, next(self.mixtures)),
+            LAYERS=routing.layers,
             EXPERTS=routing.experts,
             EXPERT_BLOCK=next_power_of_2(routing.experts),
             TOP_K=routing.top_k,

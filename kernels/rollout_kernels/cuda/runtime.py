@@ -106,7 +106,7 @@ class Runtime(Protocol):
         """Queue a copy of a contiguous array, which the caller may change at once."""
 
     def copy(self, address: int, source: int, size: int) -> None:
-        """Queue a copy from the host's or any GPU's memory, which must stay as it is until the copy is done."""
+        """Queue a copy between host or GPU addresses. The source must stay as it is until the copy is done."""
 
     def download(self, address: int, array: np.ndarray) -> None:
         """Wait for queued work and fill the array."""

@@ -15,7 +15,7 @@ from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks.views import FLOAT_BYTES
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.experts import EmptyStep, Mixer
-from rollout_kernels.paddle.ops import Step, runs_last_layer
+from rollout_kernels.paddle.ops import Step
 from rollout_kernels.paddle.place import open_place
 from rollout_kernels.paddle.sampling import listed_ids
 from rollout_kernels.paddle.weights import copy_on_device, copy_on_host
@@ -91,7 +91,7 @@ class PaddleBackend:
     def run(self, batch: Batch) -> Callable[[], Drawn | None]:
         if self._mixer and not len(batch.token_ids):
             with _plain_arithmetic():
-                self._spec.forward(EmptyStep(self._mixer, runs_last_layer(batch)))
+                self._spec.forward(EmptyStep(self._mixer, batch.runs_last_layer))
             return lambda: None
         token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.seats], batch.token_ids)
         with _plain_arithmetic():

@@ -22,15 +22,15 @@ class Mixer:
         self._routing, self._place, self._weights = routing, place, weights
         self._tensor, self._exchange = tensor, exchange
 
-    def mix(self, inputs: Tensor, live: np.ndarray, experts: Experts) -> Tensor:
-        """This rank's term of the tensor shard's sum. Rows that are not `live` go nowhere, and get zeros."""
+    def mix(self, inputs: Tensor, live: np.ndarray, experts: Experts) -> tuple[Tensor, np.ndarray]:
+        """This rank's term of the tensor shard's sum, and each row's experts. Rows that are not `live` get zeros."""
         chosen, shares = self._route(inputs, experts)
         if self._exchange.shard.size > 1:
             own = live[live % self._tensor.size == self._tensor.place]
-            return self._mix_across_ranks(inputs, chosen, shares, own, experts)
+            return self._mix_across_ranks(inputs, chosen, shares, own, experts), chosen
         only_live = np.full_like(chosen, NONE)
         only_live[live] = chosen[live]
-        return self._run_held(inputs, only_live, shares, experts)
+        return self._run_held(inputs, only_live, shares, experts), chosen
 
     def serve(self, experts: Experts) -> None:
         """For a rank with no tokens of its own."""

@@ -1,6 +1,7 @@
 """One step's operations. Activations are float32; only the weights, the cache and the products with weights are in
 the model's dtype."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -14,10 +15,6 @@ from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.experts import Mixer
 from rollout_kernels.paddle.place import Place
 from rollout_kernels.paddle.sampling import Sampler
-
-
-def runs_last_layer(batch: Batch) -> bool:
-    return batch.vote.any_decoding if batch.vote else batch.sampling is not None
 
 
 class Step:
@@ -38,6 +35,7 @@ class Step:
     ) -> None:
         self._spec, self._place, self._weights, self._cache, self._batch = spec, place, weights, cache, batch
         self._tensor_shard, self._mixer = tensor_shard, mixer
+        self._mixtures = itertools.count()
         self._live = live = np.flatnonzero(token_ids >= 0)
         self._token_ids = place.upload(np.maximum(token_ids, 0))
         self._blank = token_ids == spec.blank_token
@@ -52,7 +50,7 @@ class Step:
 
     @property
     def runs_last_layer(self) -> bool:
-        return runs_last_layer(self._batch)
+        return self._batch.runs_last_layer
 
     def embed(self, table: Weight) -> Tensor:
         hidden = self._weights[table].gather(self._token_ids).astype("float32")
@@ -89,7 +87,9 @@ class Step:
     def add_experts(self, hidden: Tensor, norm: Weight, experts: Experts) -> Tensor:
         assert self._mixer is not None
         inputs = self._norm(hidden, norm)
-        term = self._mixer.mix(inputs, self._live, experts)
+        term, chosen = self._mixer.mix(inputs, self._live, experts)
+        if self._batch.routes is not None:
+            self._batch.routes[:, next(self._mixtures)] = chosen
         if experts.shared is None:
             return self._add(hidden, term, None)
         gate_up, down = experts.shared

@@ -12,12 +12,15 @@ from rollout_kernels.cuda.kernels.rows import projected
 def route(
     choices: tl.tensor,
     weights: tl.tensor,
+    routes: tl.tensor,
     logits: tl.tensor,
     choice_bias: tl.tensor,
     live: tl.tensor,
     rows: tl.tensor,
     place: tl.tensor,
     sharers: tl.tensor,
+    layer: tl.tensor,
+    LAYERS: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -26,13 +29,16 @@ def route(
     SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A row chooses -1 if it is finished, is padding from `rows` up, or is routed by another of the `sharers`."""
+    """A row chooses -1 if it is finished, is padding from `rows` up, or is routed by another of the `sharers`.
+
+    `routes` gets every running row's choices all the same.
+    """
     row = tl.program_id(0)
     expert, choice = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
     start_next(PDL)
     wait_for_inputs(PDL)
-    routed = (tl.load(live + row, row < rows, 0) != 0) & (row % sharers == place)
-    scores = projected(logits, None, expert, (expert < EXPERTS) & routed, rows, EXPERTS, SPLITS)
+    running = tl.load(live + row, row < rows, 0) != 0
+    scores = projected(logits, None, expert, (expert < EXPERTS) & running, rows, EXPERTS, SPLITS)
     scores = tl.where(expert < EXPERTS, scores, float("-inf"))
     chances = tl.exp(scores - tl.max(scores))
     chances /= tl.sum(chances)
@@ -49,7 +55,8 @@ def route(
         merit = tl.where(expert == best, float("-inf"), merit)
     if NORMALIZE:
         weight /= tl.maximum(tl.sum(weight), 1e-12)
-    tl.store(choices + row * TOP_K + choice, tl.where(routed, chosen, -1), choice < TOP_K)
+    tl.store(choices + row * TOP_K + choice, tl.where(running & (row % sharers == place), chosen, -1), choice < TOP_K)
+    tl.store(routes + (row * LAYERS + layer) * TOP_K + choice, chosen, choice < TOP_K)
     tl.store(weights + row * TOP_K + choice, weight, choice < TOP_K)
 
 
