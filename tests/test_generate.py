@@ -1,6 +1,8 @@
 """What `generate` and a session return, and what they refuse."""
 
+import io
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -263,3 +265,12 @@ def test_a_session_takes_work_at_any_time_and_aborts_by_tag(engine, model):
     assert session.pending == 0
     with pytest.raises(RolloutError, match="session has ended"):
         session.submit([[5]])
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_the_progress_bar_shows_only_on_a_terminal(engine, monkeypatch, terminal):
+    screen = io.StringIO()
+    monkeypatch.setattr(screen, "isatty", lambda: terminal)
+    monkeypatch.setattr(sys, "stderr", screen)
+    engine.generate([[5], [6]], FIXED)
+    assert ("0/2" in screen.getvalue()) == terminal

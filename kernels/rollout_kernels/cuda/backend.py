@@ -58,10 +58,8 @@ class CudaBackend:
             return self._gpu.writer.write(tensors, copies)
 
     def acquire_workspace(self) -> None:
-        gpu = self._gpu
-        if not gpu.work.arena.size:
-            with gpu.runtime.active():
-                gpu.wake()
+        with self._gpu.runtime.active():
+            self._gpu.wake()
 
     def connect(self) -> None:
         gpu = self._gpu
@@ -177,9 +175,8 @@ class Gpu:
     def _routes(self) -> np.ndarray:
         """Host memory for each step that may be running."""
         routing = self.work.experts.routing
-        return self.runtime.host_words((LAG + 1) * PREFILL_TOKENS * routing.layers * routing.top_k)[0].reshape(
-            LAG + 1, -1
-        )
+        words, _ = self.runtime.host_words((LAG + 1) * PREFILL_TOKENS * routing.layers * routing.top_k)
+        return words.reshape(LAG + 1, -1)
 
     def _fetch_routes(self, count: int) -> np.ndarray:
         routes = self._routes[self._steps % (LAG + 1), :count]
