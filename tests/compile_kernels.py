@@ -6,10 +6,12 @@ python compile_kernels.py CAPABILITY
 import sys
 
 import host_runtime
+import numpy as np
 from tiny import MOE_FAMILIES
 
 from rollout import RolloutEngine
 from rollout_examples.benchmark import random_weights
+from rollout_kernels.backend import Adapted
 from rollout_kernels.cuda import driver
 from rollout_kernels.cuda.compiler import compile_launch, variant
 from rollout_kernels.cuda.runtime import Launch
@@ -33,6 +35,14 @@ class CompilingRuntime(host_runtime.HostRuntime):
         self.compile([program])
 
 
+def update_with_adapters(engine, name, base):
+    """PEFT's float32 factors, PaddleNLP's transposed ones of the weight's dtype, and a rank that is not aligned."""
+    cases = [(base, "torch", "float32", 64), (base.T.copy(), "paddle", base.dtype, 16), (base, "torch", "float32", 3)]
+    for matrix, layout, dtype, rank in cases:
+        left, right = np.zeros((matrix.shape[0], rank), dtype), np.zeros((rank, matrix.shape[1]), dtype)
+        engine.update_weights({name: Adapted(matrix, left, right, 2.0)}, partial=True, layout=layout)
+
+
 def compile_for(capability, config, dtype):
     chip = host_runtime.CHIP._replace(
         capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability], l2_bytes=50 << 20
@@ -43,6 +53,7 @@ def compile_for(capability, config, dtype):
     engine.update_weights(weights, layout="torch")
     name = "layers.0.self_attn.o_proj.weight"
     engine.update_weights({name: weights[name].T.astype("float32", order="C")}, partial=True, layout="paddle")
+    update_with_adapters(engine, name, weights[name])
     with engine.session() as session:
         session.submit([1, 2, 3])
         session.poll()

@@ -34,12 +34,16 @@ def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[
     """`model` is a hub id, a folder, a config dict, or a Paddle or PyTorch model or its config."""
     framework = framework_of(model)
     matrix = generation_config = blank_token = None
+    untied = False
     if framework and framework.is_model(model):
+        untied = _has_adapted_ends(model)
         matrix, blank_token = _first_matrix(framework, model), blank_token_of(model)
         model = _unwrap(model)
         generation_config = getattr(model, "generation_config", None)
         model = model.config
     raw, folder = _read_config(model, find_home=tokenizer is None or eos_token_ids is None)
+    if untied:
+        raw = {**raw, "tie_word_embeddings": False}
     config = replace(parse_config(raw), blank_token=blank_token)
     tokenizer, tokenizer_eos = saved_tokenizer(folder) if tokenizer is None else given_tokenizer(tokenizer)
 
@@ -73,6 +77,13 @@ def blank_token_of(model: Any) -> int | None:
     return None if token is None else int(token) % embedding.weight.shape[0]
 
 
+def _has_adapted_ends(model: Any) -> bool:
+    """PEFT's adapter on a tied head or embedding, or its trained copy of one, parts the two."""
+    modules = model.named_modules() if hasattr(model, "named_modules") else ()
+    ends = (module for name, module in modules if name.endswith(("lm_head", "embed_tokens")))
+    return any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in ends)
+
+
 def _unwrap(model: Any) -> Any:
     """Data-parallel and value-head wrappers hold the model that has the config as their first child."""
     inner = model
@@ -85,7 +96,7 @@ def _unwrap(model: Any) -> Any:
 
 def _first_matrix(framework: Framework, model: Any) -> TensorView | None:
     """A matrix, because mixed-precision training keeps norms in float32."""
-    matrix = next((tensor for tensor in framework.named_tensors(model).values() if tensor.ndim == 2), None)
+    matrix = next((tensor for tensor in model.parameters() if tensor.ndim == 2), None)
     try:
         return None if matrix is None else framework.view(matrix)
     except TypeError:  # the weights have no memory yet, as on the meta device

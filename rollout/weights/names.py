@@ -5,9 +5,9 @@ import re
 HEAD = "lm_head.weight"
 PADDLENLP_PREFIXES = ("llama", "qwen2")
 
-# Model classes add the first names; data parallelism, torch.compile and activation checkpointing add the others.
+# Model classes add the first names; PEFT, data parallelism, torch.compile and activation checkpointing add the others.
 _WRAPPERS = re.compile(
-    rf"(?<![^.])(?:model|{'|'.join(PADDLENLP_PREFIXES)}|module|_layers|_orig_mod|_checkpoint_wrapped_module)\."
+    rf"(?<![^.])(?:model|{'|'.join(PADDLENLP_PREFIXES)}|base_model|module|_layers|_orig_mod|_checkpoint_wrapped_module)\."
 )
 _SYNONYMS = {
     "gate_up_fused_proj": "gate_up_proj",

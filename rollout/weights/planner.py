@@ -34,6 +34,8 @@ class Planner:
             return True
         if is_unused(name) or any(fnmatchcase(name, pattern) for pattern in self._ignore):
             return False
+        if ".lora_" in name or ".base_layer." in name:
+            raise WeightsError(f"{name} belongs to an adapted layer, whose scale only the model knows: pass the model")
         raise WeightsError(f"the model has no tensor {name}. If the engine does not need it, list it in ignore=")
 
     def observe(self, entry: Entry) -> None:

@@ -4,6 +4,7 @@ from collections.abc import ItemsView, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rollout.errors import WeightsError
+from rollout_kernels.backend import Adapted, parts_of
 from rollout_kernels.frameworks import framework_of, view
 
 
@@ -30,7 +31,10 @@ def held_tensors(source: Any) -> Named | None:
     """The names and tensors of a source that holds them all at once. None for a stream."""
     framework = framework_of(source)
     if framework and framework.is_model(source):
-        source = framework.named_tensors(source)
+        try:
+            source = framework.named_tensors(source)
+        except TypeError as error:
+            raise WeightsError(f"cannot read the model: {error}") from error
     if isinstance(source, Mapping):
         source = source.items()
     if isinstance(source, ItemsView | list | tuple):
@@ -50,6 +54,10 @@ def as_pair(item: Any) -> tuple[str, Any]:
 
 
 def describe(name: str, tensor: Any) -> Entry:
+    if isinstance(tensor, Adapted):
+        base, left, right = (describe(name, part) for part in parts_of(tensor))
+        check_factors(base, left, right)
+        return base
     try:
         memory = view(tensor)
     except (TypeError, BufferError) as error:
@@ -58,10 +66,29 @@ def describe(name: str, tensor: Any) -> Entry:
     return Entry(name, memory.shape, memory.dtype, framework.LAYOUT if framework else None)
 
 
+def check_factors(base: Entry, left: Entry, right: Entry) -> None:
+    rank = left.shape[-1:]
+    fitting = (*base.shape[:-1], *rank), (*base.shape[:-2], *rank, *base.shape[-1:])
+    if len(base.shape) < 2 or (left.shape, right.shape) != fitting:
+        raise WeightsError(
+            f"{base.name} has shape {list(base.shape)}, but its adapter {list(left.shape)} by {list(right.shape)}"
+        )
+    if left.dtype != right.dtype or left.dtype not in ("bfloat16", "float16", "float32"):
+        raise WeightsError(
+            f"the adapter of {base.name} is {left.dtype} and {right.dtype}, not all bfloat16, float16 or float32"
+        )
+
+
 def signature(tensors: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     """Equal for tensors with equal entries, and several times quicker to get than those."""
-    return ((type(tensor), getattr(tensor, "dtype", None), getattr(tensor, "shape", None)) for tensor in tensors)
+    for tensor in tensors:
+        if isinstance(tensor, Adapted):
+            yield tuple(signature(parts_of(tensor)))
+        else:
+            yield type(tensor), getattr(tensor, "dtype", None), getattr(tensor, "shape", None)
 
 
 def same_memory(first: Any, second: Any) -> bool:
+    if isinstance(first, Adapted) or isinstance(second, Adapted):
+        return False
     return view(first)._replace(owner=None) == view(second)._replace(owner=None)

@@ -102,7 +102,7 @@ class WeightUpdater:
             if first.verify:
                 raise WeightsError(
                     f"{name} conflicts with the tensor it is tied to: tie_word_embeddings is set in the config, "
-                    "but lm_head and embed_tokens differ"
+                    "but lm_head and embed_tokens differ. If an adapter parts them, build the engine from that model"
                 )
             raise WeightsError(f"{name} has values that are not finite in the engine's dtype")
 

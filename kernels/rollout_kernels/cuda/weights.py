@@ -2,21 +2,44 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton.language as tl
 
-from rollout_kernels.backend import Copy, Weight
-from rollout_kernels.cuda.kernels.copy import TILES_PER_JOB, copy_pieces
+from rollout_kernels.backend import Copy, Weight, parts_of
+from rollout_kernels.cuda.kernels.copy import MATRIX_WIDTH, TILES_PER_JOB, copy_pieces
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
-from rollout_kernels.cuda.runtime import ITEM_BYTES, Pointer, Runtime, launch
+from rollout_kernels.cuda.runtime import Pointer, Runtime, launch
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, TensorView
 
 STAGING_BYTES = 256 << 20  # at a time, unless one tensor is larger
 _TILES = {"columns": (16, 512), "rows": (64, 128), None: (32, 64)}
+_ADAPTED_TILE = (64, 128)
+_RANK_STEP = 32
+_NO_FACTORS = (0,) * (2 * MATRIX_WIDTH.value + 1)
+# By the weight's dtype. Float32 factors are split in two for the tensor cores, which keeps the product about 8 bits
+# finer than the weight. Without them a rank of 64 would take longer than the copy.
+_PRECISIONS = {"bfloat16": "bf16x3", "float16": "tf32x3", "float32": "ieee"}
+
+Matrix = tuple[int, int, int, int, int]  # as the kernel reads it
+
+
+class Source(NamedTuple):
+    parts: list[TensorView]
+    scale_bits: int
+
+
+class Kind(NamedTuple):
+    """Pieces of one kind share a launch."""
+
+    source: str
+    target: str
+    axis: str | None
+    factors: str | None = None
+    rank: int = 0  # padded
 
 
 class WeightWriter:
@@ -30,45 +53,61 @@ class WeightWriter:
         self.tables, self.staging = memory.arena(), memory.arena()
 
     def write(self, tensors: Sequence[Any], copies: Sequence[Copy]) -> list[Copy]:
-        views = [view(tensor) for tensor in tensors]
-        sources = {(type(tensor), v.device): tensor for tensor, v in zip(tensors, views, strict=True)}
-        for (_, device), tensor in sources.items():
-            if device.kind == "gpu" and (framework := framework_of(tensor)):
+        sources = []
+        producers = {}
+        for tensor in tensors:
+            parts = parts_of(tensor)
+            views = [view(part) for part in parts]
+            scale = int(np.float32(tensor.scale).view(np.int32)) if len(parts) > 1 else 0
+            sources.append(Source(views, scale))
+            for part, memory in zip(parts, views, strict=True):
+                producers[type(part), memory.device] = part
+        for (_, device), part in producers.items():
+            if device.kind == "gpu" and (framework := framework_of(part)):
                 self._runtime.follow(framework.current_stream(device.ordinal), device.ordinal)
         try:
-            failed = self._write_in_buckets(views, [copy for copy in copies if not copy.verify])
-            return failed + self._write_in_buckets(views, [copy for copy in copies if copy.verify])
+            failed = self._write_in_buckets(sources, [copy for copy in copies if not copy.verify])
+            return failed + self._write_in_buckets(sources, [copy for copy in copies if copy.verify])
         finally:
             self._runtime.mark()()  # the views must outlive the reads
             self._memory.release(self.staging)
 
-    def _write_in_buckets(self, views: list[TensorView], copies: list[Copy]) -> list[Copy]:
+    def _write_in_buckets(self, sources: list[Source], copies: list[Copy]) -> list[Copy]:
         failed: list[Copy] = []
         bucket: list[Copy] = []
-        addresses: dict[int, int] = {}
+        on_gpu: dict[int, Source] = {}
         staged = 0
         for copy in copies:
-            source = views[copy.source]
-            if source.device == self._device:
-                addresses[copy.source] = source.address
-            elif copy.source not in addresses:
-                if staged and staged + source.extent > STAGING_BYTES:
-                    failed += self._run(views, addresses, bucket)
-                    bucket, addresses, staged = [], {}, 0
-                self._memory.require(self.staging, staged + source.extent, "weights on their way to the GPU")
-                addresses[copy.source] = self.staging.address + staged
-                self._runtime.copy(addresses[copy.source], source.address, source.extent)
-                staged += round_up(source.extent, 256)
+            if copy.source not in on_gpu:
+                source = sources[copy.source]
+                if size := sum(_staged_bytes(part) for part in source.parts if part.device != self._device):
+                    if staged and staged + size > STAGING_BYTES:
+                        failed += self._run(on_gpu, bucket)
+                        bucket, on_gpu, staged = [], {}, 0
+                    self._memory.require(self.staging, staged + size, "weights on their way to the GPU")
+                    source = self._stage(source, self.staging.address + staged)
+                    staged += size
+                on_gpu[copy.source] = source
             bucket.append(copy)
-        return failed + self._run(views, addresses, bucket)
+        return failed + self._run(on_gpu, bucket)
 
-    def _run(self, views: list[TensorView], addresses: dict[int, int], copies: list[Copy]) -> list[Copy]:
+    def _stage(self, source: Source, address: int) -> Source:
+        parts = list(source.parts)
+        for index, part in enumerate(parts):
+            if part.device != self._device:
+                self._runtime.copy(address, part.address, part.extent)
+                parts[index] = part._replace(address=address)
+                address += _staged_bytes(part)
+        return source._replace(parts=parts)
+
+    def _run(self, sources: dict[int, Source], copies: list[Copy]) -> list[Copy]:
         if not copies:
             return []
-        pieces = [self._piece(copy, views[copy.source], addresses[copy.source]) for copy in copies]
-        kinds = defaultdict(list)
-        for index, (copy, piece) in enumerate(zip(copies, pieces, strict=True)):
-            kinds[views[copy.source].dtype, self._targets[copy.target].dtype, _contiguous_axis(*piece)].append(index)
+        pieces, kinds = [], defaultdict(list)
+        for index, copy in enumerate(copies):
+            piece, kind = self._piece(copy, sources[copy.source])
+            pieces.append(piece)
+            kinds[kind].append(index)
 
         table, failed = np.array(pieces, np.int64), np.zeros(len(copies), np.int32)
         layout = Layout(self.tables.address)
@@ -77,16 +116,22 @@ class WeightWriter:
             (layout.take("int64", table.size), table),
         ]
         program = []
-        for (source_dtype, target_dtype, axis), indices in kinds.items():
-            jobs = _jobs(np.array(indices), table, *_TILES[axis])
+        for kind, indices in kinds.items():
+            tile_rows, tile_columns = _ADAPTED_TILE if kind.factors else _TILES[kind.axis]
+            jobs = _jobs(np.array(indices), table, tile_rows, tile_columns)
             uploads.append((layout.take("int32", jobs.size), jobs))
             constants = {
-                "SOURCE": getattr(tl, source_dtype),
-                "TARGET": getattr(tl, target_dtype),
-                "CONTIGUOUS": axis,
+                "SOURCE": getattr(tl, kind.source),
+                "TARGET": getattr(tl, kind.target),
+                "FACTORS": kind.factors and getattr(tl, kind.factors),
+                "PRECISION": _PRECISIONS[kind.target] if kind.factors == "float32" else "ieee",
+                "CONTIGUOUS": kind.axis,
                 "VERIFY": copies[0].verify,
-                "BLOCK_ROWS": _TILES[axis][0],
-                "BLOCK_COLUMNS": _TILES[axis][1],
+                "BLOCK_ROWS": tile_rows,
+                "BLOCK_COLUMNS": tile_columns,
+                "BLOCK_RANK": min(kind.rank, _RANK_STEP),
+                "RANK_STEPS": -(-kind.rank // _RANK_STEP),
+                "STAGES": 1 if copies[0].verify else _stages(kind, self._runtime.chip.shared_memory),
             }
             program.append(
                 launch(copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=8, **constants)
@@ -98,24 +143,49 @@ class WeightWriter:
         self._runtime.download(self.tables.address, failed)
         return [copies[index] for index in np.flatnonzero(failed)]
 
-    def _piece(self, copy: Copy, source: TensorView, address: int) -> tuple[int, int, int, int, int, int]:
+    def _piece(self, copy: Copy, source: Source) -> tuple[tuple[int, ...], Kind]:
         target = self._targets[copy.target]
-        strides, first = source.strides, 0
-        if copy.source_matrix is not None:
-            strides, first = strides[1:], copy.source_matrix * strides[0]
-        row_stride, *column_stride = strides[::-1] if copy.transposed else strides
-        first += copy.source_row * row_stride + copy.source_column * sum(column_stride)
-        address += first * FLOAT_BYTES[source.dtype]
-        if not column_stride:  # a vector is copied as one row
-            return address, target.address + copy.target_row * ITEM_BYTES[target.dtype], 1, copy.rows, 0, row_stride
-        columns = copy.target.shape[1]
-        return address, target.plus(copy.target_row * columns).address, copy.rows, columns, row_stride, column_stride[0]
+        base, *factors = copy.oriented(source.parts)
+        if len(copy.target.shape) == 1:  # a vector is copied as one row
+            start = base.address + copy.source_row * base.strides[0] * FLOAT_BYTES[base.dtype]
+            address, matrix = target.plus(copy.target_row).address, (start, 1, copy.rows, 0, base.strides[0])
+        else:
+            columns = copy.target.shape[1]
+            address = target.plus(copy.target_row * columns).address
+            matrix = _matrix(base, copy, copy.source_row, copy.rows, copy.source_column, columns)
+        axis = None if address % 16 else _contiguous_axis(*matrix)
+        if not factors:
+            return (address, *matrix, *_NO_FACTORS), Kind(base.dtype, target.dtype, axis)
+        rank = source.parts[1].shape[-1]
+        left = _matrix(factors[0], copy, copy.source_row, copy.rows, 0, rank)
+        right = _matrix(factors[1], copy, 0, rank, copy.source_column, columns)
+        if not axis == _contiguous_axis(*left) == _contiguous_axis(*right):
+            axis = None
+        kind = Kind(base.dtype, target.dtype, axis, factors[0].dtype, 16 if rank <= 16 else round_up(rank, _RANK_STEP))
+        return (address, *matrix, *left, *right, source.scale_bits), kind
 
 
-def _contiguous_axis(
-    source: int, target: int, rows: int, columns: int, row_stride: int, column_stride: int
-) -> str | None:
-    if source % 16 or target % 16 or columns % 8:
+def _stages(kind: Kind, shared_memory: int) -> int:
+    """The product takes so many registers that a multiprocessor runs one block, which must load tiles ahead."""
+    if not (kind.factors and kind.axis):
+        return 1
+    rows, columns = _ADAPTED_TILE
+    tile = rows * columns * FLOAT_BYTES[kind.source] + (rows + columns) * kind.rank * FLOAT_BYTES[kind.factors]
+    return max(1, min(3, (shared_memory - (32 << 10)) // tile))  # the rest is for changes of layout
+
+
+def _staged_bytes(part: TensorView) -> int:
+    return round_up(part.extent, 256)
+
+
+def _matrix(part: TensorView, copy: Copy, row: int, rows: int, column: int, columns: int) -> Matrix:
+    row_stride, column_stride = part.strides[:-3:-1] if copy.transposed else part.strides[-2:]
+    first = (copy.source_matrix or 0) * part.strides[0] + row * row_stride + column * column_stride
+    return part.address + first * FLOAT_BYTES[part.dtype], rows, columns, row_stride, column_stride
+
+
+def _contiguous_axis(address: int, rows: int, columns: int, row_stride: int, column_stride: int) -> str | None:
+    if address % 16 or columns % 8:
         return None
     if column_stride == 1 and row_stride % 8 == 0:
         return "columns"

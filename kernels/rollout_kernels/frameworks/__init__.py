@@ -7,7 +7,7 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from rollout_kernels.device import Device
+from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks.views import TensorView, view_array
 
 NAMES = ("paddle", "torch")
@@ -21,7 +21,10 @@ class Framework(Protocol):
     def is_model(self, value: Any) -> bool: ...
 
     def named_tensors(self, model: Any) -> Mapping[str, Any]:
-        """The model's state dict, without copies."""
+        """The model's state dict, without copies. A weight with an adapter is `Adapted`.
+
+        Raises `TypeError` for a model whose weights cannot be given so.
+        """
 
     def view(self, tensor: Any) -> TensorView:
         """The tensor's own memory."""
@@ -74,3 +77,9 @@ def view(tensor: Any) -> TensorView:
     if framework is None or not framework.is_tensor(tensor):
         raise TypeError(f"expected a NumPy, Paddle or PyTorch tensor, not {type(tensor).__name__}")
     return framework.view(tensor)
+
+
+def host_view(tensor: Any) -> TensorView:
+    """`view` of the tensor, or of a copy on the host if it lies on a GPU."""
+    memory = view(tensor)
+    return memory if memory.device == CPU else view(tensor.detach().cpu())

@@ -8,6 +8,7 @@ import paddle
 from paddle.utils.dlpack import to_dlpack
 
 from rollout_kernels.device import Device
+from rollout_kernels.frameworks.paddle_lora import with_adapters
 from rollout_kernels.frameworks.views import TensorView, view_dlpack
 
 LAYOUT = "paddle"
@@ -25,7 +26,7 @@ def is_model(value: Any) -> bool:
 
 
 def named_tensors(model: paddle.nn.Layer) -> Mapping[str, Any]:
-    return model.state_dict()
+    return with_adapters(model.state_dict(), dict(model.named_sublayers(include_self=True)))
 
 
 def view(tensor: Any) -> TensorView:

@@ -1,5 +1,6 @@
 """A PyTorch trainer."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,7 +23,17 @@ def is_model(value: Any) -> bool:
 
 
 def named_tensors(model: torch.nn.Module) -> Mapping[str, Any]:
+    if configs := _adapter_configs(model):
+        from rollout_kernels.frameworks.torch_lora import adapted_tensors
+
+        return adapted_tensors(model, configs)
     return model.state_dict()
+
+
+def _adapter_configs(model: torch.nn.Module) -> dict[str, Any]:
+    """PEFT leaves them on its wrapper, and on a model into which it injects adapters."""
+    modules = model.modules() if "peft" in sys.modules else ()
+    return next((configs for module in modules if (configs := getattr(module, "peft_config", None))), {})
 
 
 def view(tensor: torch.Tensor) -> TensorView:

@@ -1,13 +1,37 @@
-"""The weight copy: transpose, cast and check in one pass."""
+"""The weight copy: transpose, add a low-rank product, cast and check in one pass."""
 
 import triton
 import triton.language as tl
 
 from rollout_kernels.cuda.kernels.overlap import wait_for_inputs
 
-# A piece is: source address, target address, rows, columns, and the source's row and column strides.
-PIECE_WIDTH = tl.constexpr(6)
+# A piece is the target's address, three matrices (the source and its two factors), and the bits of their scale.
+# A matrix is: address, rows, columns, row stride and column stride.
+MATRIX_WIDTH = tl.constexpr(5)
+PIECE_WIDTH = tl.constexpr(17)
 TILES_PER_JOB = tl.constexpr(16)
+
+
+@triton.jit
+def _matrix(fields: tl.tensor, TYPE: tl.constexpr, CONTIGUOUS: tl.constexpr) -> tl.tuple:
+    """Shows the compiler what is aligned, so that it reads 16 bytes at a time."""
+    start = tl.load(fields).to(tl.pointer_type(TYPE))
+    rows, columns = tl.load(fields + 1).to(tl.int32), tl.load(fields + 2).to(tl.int32)
+    row_stride, column_stride = tl.load(fields + 3), tl.load(fields + 4)
+    if CONTIGUOUS is not None:
+        start, columns = tl.multiple_of(start, 16), columns // 8 * 8
+        if CONTIGUOUS == "columns":
+            row_stride, column_stride = row_stride // 8 * 8, tl.full((), 1, tl.int64)
+        else:
+            row_stride, column_stride, rows = tl.full((), 1, tl.int64), column_stride // 8 * 8, rows // 8 * 8
+    return start, rows, columns, row_stride, column_stride
+
+
+@triton.jit
+def _tile(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    start, rows, columns, row_stride, column_stride = matrix
+    places = start + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
+    return tl.load(places, (row < rows) & (column < columns), 0.0)
 
 
 @triton.jit
@@ -17,35 +41,50 @@ def copy_pieces(
     jobs: tl.tensor,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
+    FACTORS: tl.constexpr,
+    PRECISION: tl.constexpr,
     CONTIGUOUS: tl.constexpr,
     VERIFY: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    RANK_STEPS: tl.constexpr,
+    STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A job is a piece and its first tile. CONTIGUOUS is the source's unit-stride axis, if all is aligned."""
+    """A job is a piece and its first tile. CONTIGUOUS is the unit-stride axis of all its matrices, if all is aligned.
+
+    FACTORS is their type, or None if the pieces have none.
+    """
     wait_for_inputs(PDL)
     index, first = tl.load(jobs + 2 * tl.program_id(0)), tl.load(jobs + 2 * tl.program_id(0) + 1)
     piece = pieces + index * PIECE_WIDTH
-    source = tl.load(piece).to(tl.pointer_type(SOURCE))
-    target = tl.load(piece + 1).to(tl.pointer_type(TARGET))
-    rows, columns = tl.load(piece + 2).to(tl.int32), tl.load(piece + 3).to(tl.int32)
-    row_stride, column_stride = tl.load(piece + 4), tl.load(piece + 5)
+    target = tl.load(piece).to(tl.pointer_type(TARGET))
     if CONTIGUOUS is not None:
-        source, target, columns = tl.multiple_of(source, 16), tl.multiple_of(target, 16), columns // 8 * 8
-        if CONTIGUOUS == "columns":
-            row_stride, column_stride = row_stride // 8 * 8, 1
-        else:
-            row_stride, column_stride, rows = 1, column_stride // 8 * 8, rows // 8 * 8
+        target = tl.multiple_of(target, 16)
+    source = _matrix(piece + 1, SOURCE, CONTIGUOUS)
+    rows, columns = source[1], source[2]
+    if FACTORS is not None:
+        left = _matrix(piece + 1 + MATRIX_WIDTH, FACTORS, CONTIGUOUS)
+        right = _matrix(piece + 1 + 2 * MATRIX_WIDTH, FACTORS, CONTIGUOUS)
+        scale = tl.load(piece + PIECE_WIDTH - 1).to(tl.int32).to(tl.float32, bitcast=True)
 
     across = tl.cdiv(columns, BLOCK_COLUMNS)
     bad = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int1)
-    for tile in range(first, tl.minimum(first + TILES_PER_JOB, across * tl.cdiv(rows, BLOCK_ROWS))):
+    end = tl.minimum(first + TILES_PER_JOB, across * tl.cdiv(rows, BLOCK_ROWS))
+    for tile in tl.range(first, end, num_stages=STAGES):
         row = (tile // across * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
         column = (tile % across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
         inside = (row < rows) & (column < columns)
-        values = tl.load(source + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride, inside, 0.0)
-        if SOURCE != TARGET:
+        values = _tile(source, row, column)
+        if FACTORS is not None:
+            product = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+            for step in tl.static_range(RANK_STEPS):
+                rank = step * BLOCK_RANK + tl.arange(0, BLOCK_RANK)
+                lefts, rights = _tile(left, row, rank[None, :]), _tile(right, rank[:, None], column)
+                product = tl.dot(lefts, rights, product, input_precision=PRECISION)
+            values = (values.to(tl.float32) + scale * product).to(TARGET)
+        elif SOURCE != TARGET:
             values = values.to(tl.float32).to(TARGET)
         places = target + row.to(tl.int64) * columns + column
         if VERIFY:
