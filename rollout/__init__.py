@@ -5,6 +5,7 @@ from rollout.errors import DeviceMemoryError, PeerError, RequestError, RolloutEr
 from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.session import Session
+from rollout.weights.transfer import receive_weights, send_weights
 
 __all__ = [
     "DeviceMemoryError",
@@ -17,4 +18,6 @@ __all__ = [
     "SamplingParams",
     "Session",
     "WeightsError",
+    "receive_weights",
+    "send_weights",
 ]

@@ -13,8 +13,9 @@ from rollout.models.decoder import Decoder
 from rollout.models.origin import blank_token_of
 from rollout.weights.checkpoint import Stored, open_checkpoint
 from rollout.weights.planner import Planner
-from rollout.weights.sources import Named, as_pair, describe, held_tensors, is_model, same_memory, signature
+from rollout.weights.sources import Entry, Named, as_pair, describe, held_tensors, is_model, same_memory, signature
 from rollout.weights.targets import targets_of
+from rollout.weights.transfer import Receiver
 from rollout_kernels.backend import Backend, Copy
 
 
@@ -52,6 +53,8 @@ class WeightUpdater:
             _check_blank_token(blank_token_of(source), self._blank_token)
         if isinstance(source, str | os.PathLike):
             self._from_files(Path(source).expanduser(), planner, before_write)
+        elif isinstance(source, Receiver):
+            self._from_sender(source, options, planner, before_write)
         elif (named := held_tensors(source)) is not None:
             self._from_memory(named, options, planner, before_write)
         else:
@@ -86,13 +89,38 @@ class WeightUpdater:
     def _from_stream(self, stream: Iterable[Any], planner: Planner, before_write: Callable[[], None]) -> None:
         for pair in map(as_pair, stream):
             if planner.wants(pair[0]):
-                entry = describe(*pair)
-                planner.observe(entry)
-                copies = planner.copies(entry, 0)
-                before_write()
-                self._write(Named([pair[0]], [pair[1]]), copies)
+                self._take(describe(*pair), functools.partial(operator.getitem, pair, 1), planner, before_write)
             del pair  # the stream may need its memory for the next one
         planner.finish()
+
+    def _from_sender(self, source: Receiver, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
+        with source.accept() as delivery:
+            if delivery.model:
+                _check_blank_token(delivery.model.get("blank_token"), self._blank_token)
+            if delivery.outline is not None:
+                self._check_ahead(delivery.outline, options, planner)
+            for entry, fetch in delivery.offers():
+                if planner.wants(entry.name):
+                    self._take(entry, fetch, planner, before_write)
+            planner.finish()
+
+    def _check_ahead(self, outline: Iterable[Entry], options: Any, planner: Planner) -> None:
+        """For tensors that will come one at a time: a trial run without them, and a look ahead for `planner`."""
+        trial = Planner(self._targets, *options)
+        entries = [entry for entry in outline if trial.wants(entry.name)]
+        for entry in entries:
+            trial.observe(entry)
+            planner.observe(entry)
+        for entry in entries:
+            trial.copies(entry, 0)
+        trial.finish()
+
+    def _take(self, entry: Entry, fetch: Callable[[], Any], planner: Planner, before_write: Callable[[], None]) -> None:
+        planner.observe(entry)
+        if copies := planner.copies(entry, 0):
+            source = Named([entry.name], [fetch()])
+            before_write()
+            self._write(source, copies)
 
     def _write(self, source: Named, copies: Sequence[Copy]) -> None:
         failed = self._backend.write_weights(source.tensors, copies) if copies else []

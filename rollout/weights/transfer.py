@@ -1,0 +1,139 @@
+"""Weights from another process: JSON headers, and raw bytes for the tensors that the receiver asks for."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollout.models.origin import blank_token_of
+from rollout.weights import wire
+from rollout.weights.checkpoint import open_checkpoint
+from rollout.weights.planner import LAYOUTS
+from rollout.weights.sources import Entry, as_pair, check_factors, describe, held_tensors, is_model
+from rollout_kernels.backend import Adapted, parts_of
+from rollout_kernels.frameworks import host_view
+from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
+
+FORMAT = 1
+NEXT, BYTES, END, DONE = "next", "bytes", "end", "done"
+
+Key = str | bytes | None
+
+
+def send_weights(
+    source: Any, address: str, *, timeout: float = 600, secret_key: Key = None, peer_key: Key = None
+) -> None:
+    """Send any source that `update_weights` takes to the engine that is given `receive_weights(address)`.
+
+    Returns once that engine has the weights, and raises if it refuses them. `timeout` is in seconds, for each wait.
+    An address beyond this host needs this side's CURVE secret key and the other's public key.
+    """
+    endpoint = wire.Endpoint(address, timeout, secret_key, peer_key)
+    with ExitStack() as stack:
+        outline, tensors = _contents(source, stack)
+        link = stack.enter_context(wire.connected(endpoint, receiving=False))
+        model = {"blank_token": blank_token_of(source)} if is_model(source) else None
+        link.ask({"format": FORMAT, "outline": outline, "model": model})
+        for entry, tensor in tensors:
+            factors = [describe(entry.name, factor) for factor in parts_of(tensor)[1:]]
+            scale = float(tensor.scale) if factors else None
+            if link.ask({"parts": [entry, *factors], "scale": scale}) == BYTES:
+                for part in parts_of(tensor):
+                    _send_bytes(link, part)
+        if link.ask(END) != DONE:
+            raise link.broken("no confirmation")
+
+
+def receive_weights(address: str, *, timeout: float = 600, secret_key: Key = None, peer_key: Key = None) -> "Receiver":
+    """A source for `update_weights`, which listens at `address` for one `send_weights` each time that it is given."""
+    return Receiver(wire.Endpoint(address, timeout, secret_key, peer_key))
+
+
+def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterable[tuple[Entry, Any]]]:
+    """All the entries, unless the source is a stream, and the tensors one at a time."""
+    if isinstance(source, str | os.PathLike):
+        files = open_checkpoint(Path(source).expanduser(), stack)
+        readable = ((stored.entry, stored.read() if stored.entry.dtype in FLOAT_BYTES else None) for stored in files)
+        return [stored.entry for stored in files], readable
+    if (named := held_tensors(source)) is None:
+        return None, ((describe(*pair), pair[1]) for pair in map(as_pair, source))
+    outline = [describe(*pair) for pair in zip(*named, strict=True)]
+    return outline, zip(outline, named.tensors, strict=True)
+
+
+def _send_bytes(link: wire.Link, tensor: Any) -> None:
+    memory = host_view(tensor)
+    for chunk in _chunks(np.ascontiguousarray(memory.numpy())):
+        link.ask(chunk)
+
+
+def _chunks(array: np.ndarray) -> Iterator[memoryview]:
+    flat = array.reshape(-1).view(np.uint8).data
+    return (flat[start : start + wire.MESSAGE_BYTES] for start in range(0, len(flat), wire.MESSAGE_BYTES))
+
+
+class Receiver:
+    def __init__(self, endpoint: wire.Endpoint) -> None:
+        self._endpoint = endpoint
+
+    @contextmanager
+    def accept(self) -> Iterator["Delivery"]:
+        """The sender learns how the block ended."""
+        with wire.connected(self._endpoint, receiving=True) as link:
+            yield Delivery(link)
+            link.say_last(DONE)
+
+
+class Delivery:
+    """One sender's weights. Nothing that it says is trusted."""
+
+    def __init__(self, link: wire.Link) -> None:
+        self._link = link
+        match link.listen():
+            case {"format": version, "outline": list() | None as outline, "model": dict() | None as model} if (
+                version == FORMAT
+            ):
+                self.outline = None if outline is None else [self._entry(fields) for fields in outline]
+                self.model = model  # what a live model has besides tensors
+            case other:
+                raise link.broken(f"{other!r:.80}, not weights of format {FORMAT}")
+
+    def offers(self) -> Iterator[tuple[Entry, Callable[[], Any]]]:
+        """Each entry, and a function that fetches its tensor: check the entry first, for it sets the size.
+
+        Ends only if the sender says so. A sender that is lost raises.
+        """
+        while (header := self._link.ask(NEXT)) != END:
+            match header:
+                case {"parts": [fields]}:
+                    entry = self._entry(fields)
+                    yield entry, partial(self._array, entry)
+                case {"parts": [_, _, _] as parts, "scale": float(scale)}:
+                    entries = [self._entry(fields) for fields in parts]
+                    yield entries[0], partial(self._adapted, entries, scale)
+                case _:
+                    raise self._link.broken(f"{header!r:.80}, not a tensor's header")
+
+    def _entry(self, fields: Any) -> Entry:
+        match fields:
+            case [str(name), list(shape), str(dtype), layout] if layout in (None, *LAYOUTS):
+                if all(type(size) is int and size >= 0 for size in shape):
+                    return Entry(name, tuple(shape), dtype, layout)
+        raise self._link.broken(f"{fields!r:.80}, not a tensor's name, shape, dtype and layout")
+
+    def _adapted(self, entries: list[Entry], scale: float) -> Adapted:
+        base, left, right = entries
+        check_factors(base, left, right)
+        if not 0 < left.shape[-1] <= max(base.shape):
+            raise self._link.broken(f"an adapter of rank {left.shape[-1]} for {base.name}")
+        return Adapted(self._array(base), self._array(left), self._array(right), scale)
+
+    def _array(self, entry: Entry) -> np.ndarray:
+        array = np.empty(entry.shape, numpy_dtype(entry.dtype))
+        for chunk in _chunks(array):
+            chunk[:] = self._link.ask_for_bytes(BYTES, len(chunk))
+        return array
