@@ -12,6 +12,7 @@ from trl import GRPOConfig, GRPOTrainer
 from rollout_trainers.trl import RolloutFunc
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is {}? Answer in one sentence."
 TOPICS = ("rain", "a violin", "the moon", "bread", "a glacier", "chess", "a compiler", "an owl")
 PROMPTS_PER_STEP, GROUP_SIZE, MAX_TOKENS = 2, 8, 64
 
@@ -20,7 +21,7 @@ def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [1 - len(ids) / MAX_TOKENS for ids in completion_ids]
 
 
-def make_trainer(model: str, steps: int, folder: str) -> GRPOTrainer:
+def make_trainer(model: str, steps: int, folder: str, question: str = QUESTION) -> GRPOTrainer:
     config = GRPOConfig(
         folder,
         max_steps=steps,
@@ -35,7 +36,8 @@ def make_trainer(model: str, steps: int, folder: str) -> GRPOTrainer:
         logging_steps=1,
         save_strategy="no",
     )
-    dataset = Dataset.from_list([{"prompt": [{"role": "user", "content": f"What is {topic}?"}]} for topic in TOPICS])
+    chats = [[{"role": "user", "content": question.format(topic)}] for topic in TOPICS]
+    dataset = Dataset.from_dict({"prompt": chats})
     return GRPOTrainer(model, brevity, config, train_dataset=dataset, rollout_func=RolloutFunc())
 
 
