@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 import numpy as np
-import peft
 import pytest
 import torch
 from checks import assert_on_policy
+from conftest import HAS_GPU
 from tiny import FAMILIES, tiny_model
 
 from rollout import RolloutEngine, SamplingParams, WeightsError
@@ -15,6 +15,8 @@ from rollout.models.decoder import Decoder
 from rollout.weights.updater import WeightUpdater
 from rollout_kernels.backend import Adapted
 from rollout_kernels.ranks import Ranks, Shard
+
+peft = pytest.importorskip("peft")
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -80,6 +82,18 @@ def test_merged_switched_and_combined_adapters(native):
         assert_loads(engine, model)
 
 
+def test_the_paddle_backends_code_for_accelerators_merges_too(monkeypatch):
+    pytest.importorskip("paddle")
+    from rollout_kernels.paddle import backend, place, weights
+
+    def copy_on_device(tensor, copy, weight):
+        return weights.copy_on_device(tensor, copy, weight, place.Place("cpu"))
+
+    monkeypatch.setattr(backend, "copy_on_host", copy_on_device)
+    model = adapted()
+    assert_loads(RolloutEngine(model, device="cpu"), model)
+
+
 def matching_nothing():
     model = adapted()
     for module in model.modules():
@@ -136,10 +150,9 @@ def test_a_rank_gets_its_slice_of_the_sum_rounded_once(anywhere, name, shape, ra
     )
 
     # Writing weights needs no peer, so one backend can stand for the second of two ranks.
-    placement = RolloutEngine(
-        config, dtype="float32" if anywhere["device"] == "cpu" else "float16", **anywhere
-    )._placement
-    backend = placement.open(decoder.spec(placement.dtype, 100, 2), None, Ranks())
+    dtype = "float32" if anywhere["device"] == "cpu" else "bfloat16" if HAS_GPU else "float16"
+    placement = RolloutEngine(config, dtype=dtype, **anywhere)._placement
+    backend = placement.open(decoder.spec(dtype, 100, 2), None, Ranks())
     backend.acquire_weights()
     verifying = [copy._replace(source=1, verify=True) for copy in copies]
     source = Adapted(base.astype(np.float16), left, right, -0.75)

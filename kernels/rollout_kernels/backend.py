@@ -1,6 +1,6 @@
 """The contract between the engine and a device: the ops that models are wired from, and the memory they run in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -127,6 +127,10 @@ class Adapted(NamedTuple):
     left: Any
     right: Any
     scale: float
+
+    def with_parts(self, parts: Iterable[Any]) -> "Adapted":
+        base, left, right = parts
+        return Adapted(base, left, right, self.scale)
 
 
 def parts_of(source: Any) -> tuple[Any, ...]:

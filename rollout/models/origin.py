@@ -98,7 +98,7 @@ def _first_matrix(framework: Framework, model: Any) -> TensorView | None:
     """A matrix, because mixed-precision training keeps norms in float32."""
     matrix = next((tensor for tensor in model.parameters() if tensor.ndim == 2), None)
     try:
-        return None if matrix is None else framework.view(matrix)
+        return None if matrix is None else framework.view(framework.local_part(matrix))
     except TypeError:  # the weights have no memory yet, as on the meta device
         return None
 

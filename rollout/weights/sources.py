@@ -1,11 +1,14 @@
 """The tensors of a model, a state dict or a stream, described without reading their values."""
 
+from collections import deque
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from rollout.errors import WeightsError
+from rollout.errors import RolloutError, WeightsError
 from rollout_kernels.backend import Adapted, parts_of
 from rollout_kernels.frameworks import framework_of, view
+from rollout_kernels.frameworks.sharded import Sharded
 
 
 class Entry(NamedTuple):
@@ -47,6 +50,31 @@ def held_tensors(source: Any) -> Named | None:
     return None
 
 
+def is_sharded(source: Named) -> bool:
+    return any(isinstance(part, Sharded) for tensor in source.tensors for part in parts_of(tensor))
+
+
+@contextmanager
+def gathering(tensors: Iterable[Any]) -> Iterator[Iterator[Any]]:
+    """The tensors whole, each gathered when it is asked for.
+
+    Those that the block leaves, or fails before, are gathered and dropped: the trainer's other ranks wait for them.
+    """
+    remaining = map(_whole, tensors)
+    try:
+        yield remaining
+    except (RolloutError, MemoryError):
+        deque(remaining, maxlen=0)
+        raise
+    deque(remaining, maxlen=0)
+
+
+def _whole(tensor: Any) -> Any:
+    if isinstance(tensor, Adapted):
+        return tensor.with_parts(map(_whole, parts_of(tensor)))
+    return tensor.gather() if isinstance(tensor, Sharded) else tensor
+
+
 def as_pair(item: Any) -> tuple[str, Any]:
     if not (isinstance(item, tuple | list) and len(item) == 2 and isinstance(item[0], str)):
         raise WeightsError(f"expected a pair of a name and a tensor, not {item!r:.80}")
@@ -54,6 +82,8 @@ def as_pair(item: Any) -> tuple[str, Any]:
 
 
 def describe(name: str, tensor: Any) -> Entry:
+    if isinstance(tensor, Sharded):
+        return describe(name, tensor.local)._replace(shape=tensor.shape)
     if isinstance(tensor, Adapted):
         base, left, right = (describe(name, part) for part in parts_of(tensor))
         check_factors(base, left, right)

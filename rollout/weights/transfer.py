@@ -13,7 +13,7 @@ from rollout.models.origin import blank_token_of
 from rollout.weights import wire
 from rollout.weights.checkpoint import open_checkpoint
 from rollout.weights.planner import LAYOUTS
-from rollout.weights.sources import Entry, as_pair, check_factors, describe, held_tensors, is_model
+from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, is_model
 from rollout_kernels.backend import Adapted, parts_of
 from rollout_kernels.frameworks import host_view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
@@ -25,16 +25,19 @@ Key = str | bytes | None
 
 
 def send_weights(
-    source: Any, address: str, *, timeout: float = 600, secret_key: Key = None, peer_key: Key = None
+    source: Any, address: str | None, *, timeout: float = 600, secret_key: Key = None, peer_key: Key = None
 ) -> None:
     """Send any source that `update_weights` takes to the engine that is given `receive_weights(address)`.
 
     Returns once that engine has the weights, and raises if it refuses them. `timeout` is in seconds, for each wait.
     An address beyond this host needs this side's CURVE secret key and the other's public key.
+    All ranks of a sharded trainer call it; those with no `address` only help to gather.
     """
-    endpoint = wire.Endpoint(address, timeout, secret_key, peer_key)
     with ExitStack() as stack:
         outline, tensors = _contents(source, stack)
+        if address is None:
+            return
+        endpoint = wire.Endpoint(address, timeout, secret_key, peer_key)
         link = stack.enter_context(wire.connected(endpoint, receiving=False))
         model = {"blank_token": blank_token_of(source)} if is_model(source) else None
         link.ask({"format": FORMAT, "outline": outline, "model": model})
@@ -62,7 +65,7 @@ def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterab
     if (named := held_tensors(source)) is None:
         return None, ((describe(*pair), pair[1]) for pair in map(as_pair, source))
     outline = [describe(*pair) for pair in zip(*named, strict=True)]
-    return outline, zip(outline, named.tensors, strict=True)
+    return outline, zip(outline, stack.enter_context(gathering(named.tensors)), strict=True)
 
 
 def _send_bytes(link: wire.Link, tensor: Any) -> None:

@@ -13,7 +13,18 @@ from rollout.models.decoder import Decoder
 from rollout.models.origin import blank_token_of
 from rollout.weights.checkpoint import Stored, open_checkpoint
 from rollout.weights.planner import Planner
-from rollout.weights.sources import Entry, Named, as_pair, describe, held_tensors, is_model, same_memory, signature
+from rollout.weights.sources import (
+    Entry,
+    Named,
+    as_pair,
+    describe,
+    gathering,
+    held_tensors,
+    is_model,
+    is_sharded,
+    same_memory,
+    signature,
+)
 from rollout.weights.targets import targets_of
 from rollout.weights.transfer import Receiver
 from rollout_kernels.backend import Backend, Copy
@@ -55,10 +66,12 @@ class WeightUpdater:
             self._from_files(Path(source).expanduser(), planner, before_write)
         elif isinstance(source, Receiver):
             self._from_sender(source, options, planner, before_write)
-        elif (named := held_tensors(source)) is not None:
-            self._from_memory(named, options, planner, before_write)
-        else:
+        elif (named := held_tensors(source)) is None:
             self._from_stream(source, planner, before_write)
+        elif is_sharded(named):
+            self._from_shards(named, options, planner, before_write)
+        else:
+            self._from_memory(named, options, planner, before_write)
 
     def _from_memory(self, source: Named, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
         if self._plan is None or not self._plan.fits(source, options):
@@ -92,6 +105,15 @@ class WeightUpdater:
                 self._take(describe(*pair), functools.partial(operator.getitem, pair, 1), planner, before_write)
             del pair  # the stream may need its memory for the next one
         planner.finish()
+
+    def _from_shards(self, source: Named, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
+        wanted = [pair for pair in zip(*source, strict=True) if planner.wants(pair[0])]
+        outline = [describe(*pair) for pair in wanted]
+        self._check_ahead(outline, options, planner)
+        before_write()  # the ranks of an engine agree to go on here, before any waits in a gather
+        with gathering(tensor for _, tensor in wanted) as tensors:
+            for entry in outline:  # even one that this rank has no use for: other ranks need its part
+                self._write(Named([entry.name], [next(tensors)]), planner.copies(entry, 0))
 
     def _from_sender(self, source: Receiver, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
         with source.accept() as delivery:

@@ -21,10 +21,13 @@ class Framework(Protocol):
     def is_model(self, value: Any) -> bool: ...
 
     def named_tensors(self, model: Any) -> Mapping[str, Any]:
-        """The model's state dict, without copies. A weight with an adapter is `Adapted`.
+        """The model's state dict, without copies. A weight with an adapter is `Adapted`; a split tensor is `Sharded`.
 
         Raises `TypeError` for a model whose weights cannot be given so.
         """
+
+    def local_part(self, tensor: Any) -> Any:
+        """What this rank holds of a model's parameter, as a plain tensor."""
 
     def view(self, tensor: Any) -> TensorView:
         """The tensor's own memory."""

@@ -8,10 +8,13 @@ import paddle
 from paddle.utils.dlpack import to_dlpack
 
 from rollout_kernels.device import Device
+from rollout_kernels.frameworks import paddle_sharded
 from rollout_kernels.frameworks.paddle_lora import with_adapters
 from rollout_kernels.frameworks.views import TensorView, view_dlpack
 
 LAYOUT = "paddle"
+
+local_part = paddle_sharded.local_part
 
 if paddle.__version__.startswith(("1.", "2.")):  # builds from source call themselves 0.0.0
     raise ImportError(f"rollout needs Paddle 3.0 or later, not {paddle.__version__}")
@@ -26,12 +29,13 @@ def is_model(value: Any) -> bool:
 
 
 def named_tensors(model: paddle.nn.Layer) -> Mapping[str, Any]:
-    return with_adapters(model.state_dict(), dict(model.named_sublayers(include_self=True)))
+    layers = dict(model.named_sublayers(include_self=True))
+    return paddle_sharded.with_shards(with_adapters(model.state_dict(), layers), layers)
 
 
 def view(tensor: Any) -> TensorView:
     if tensor.is_dist() or hasattr(tensor, "split_axis"):  # whole experts are marked `is_distributed` too
-        raise TypeError("the tensor is sharded over ranks: gather it first")
+        raise TypeError("the tensor is sharded over ranks: pass the model itself, or gather it first")
     if not tensor.is_dense():
         raise TypeError("the tensor is sparse, not dense")
     if not tensor._is_initialized() and 0 not in tensor.shape:

@@ -9,9 +9,12 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 from rollout_kernels.device import Device
+from rollout_kernels.frameworks import torch_sharded
 from rollout_kernels.frameworks.views import TensorView, view_dlpack
 
 LAYOUT = "torch"
+
+local_part = torch_sharded.local_part
 
 
 def is_tensor(value: Any) -> bool:
@@ -23,11 +26,12 @@ def is_model(value: Any) -> bool:
 
 
 def named_tensors(model: torch.nn.Module) -> Mapping[str, Any]:
+    torch_sharded.check_sharding(model)
     if configs := _adapter_configs(model):
         from rollout_kernels.frameworks.torch_lora import adapted_tensors
 
-        return adapted_tensors(model, configs)
-    return model.state_dict()
+        return torch_sharded.with_shards(adapted_tensors(model, configs), model)
+    return torch_sharded.with_shards(model.state_dict(), model)
 
 
 def _adapter_configs(model: torch.nn.Module) -> dict[str, Any]:
@@ -38,7 +42,7 @@ def _adapter_configs(model: torch.nn.Module) -> dict[str, Any]:
 
 def view(tensor: torch.Tensor) -> TensorView:
     if hasattr(tensor, "placements"):
-        raise TypeError("the tensor is a DTensor, sharded over ranks: gather it with full_tensor()")
+        raise TypeError("the tensor is a DTensor, sharded over ranks: pass the model itself, or its full_tensor()")
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         raise TypeError("the tensor has no storage: it is on the meta device or not initialised yet")
     if tensor.layout != torch.strided or tensor.is_quantized:
