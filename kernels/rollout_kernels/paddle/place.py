@@ -20,6 +20,7 @@ from rollout_kernels.frameworks import imported_frameworks
 from rollout_kernels.frameworks import paddle as paddle_framework
 
 HEADROOM_BYTES = 1 << 30  # left free for a step's activations
+VECTOR_ROWS = 3  # up to here, a product for each row is quicker than one that first repacks the weights
 FEW_ROWS = 32  # up to here, OpenBLAS is quicker with the weights on the left, if the result is cheap to transpose
 
 
@@ -116,6 +117,8 @@ class Host(Place):
         return self._share(products)
 
     def _product(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        if first.ndim == 2 and len(first) <= VECTOR_ROWS:
+            return (second.T @ first[..., None])[..., 0]
         if first.ndim == 2 and len(first) <= FEW_ROWS and 4 * len(first) * second.shape[1] <= self.tile_bytes:
             return (second.T @ first.T).T
         return np.matmul(first, second, order="C")
