@@ -84,6 +84,13 @@ def test_greedy_completions_are_trls_own(make_trainer, prompts, more):
     assert ours[1] == [[token for token in ids if token] for ids in completion_ids]  # less TRL's padding
 
 
+def test_stop_strings_end_a_completion(make_trainer):
+    trainer = make_trainer(max_completion_length=60, generation_kwargs={"stop_strings": [WORDS[-1]]})
+    completions = trainer._generate(TEXTS[:1] * 8)[1]
+    assert any(ids[-1] == len(WORDS) - 1 for ids in completions)
+    assert not any(len(WORDS) - 1 in ids[:-1] for ids in completions)
+
+
 def test_a_group_is_prefilled_once(make_trainer):
     trainer = make_trainer()
     output = trainer.rollout_func([TEXTS[0]] * 5 + [TEXTS[2]] * 3, trainer)

@@ -15,6 +15,7 @@ _FIELDS = {
     "top_k": "top_k",
     "top_p": "top_p",
     "min_p": "min_p",
+    "stop_strings": "stop",
     "suppress_tokens": "suppress_token_ids",
 }
 _NO_EFFECT_ON_SAMPLES = {"bos_token_id", "pad_token_id", "cache_implementation", "use_cache"}
