@@ -45,7 +45,7 @@ def update_with_adapters(engine, name, base):
 
 def compile_for(capability, config, dtype):
     chip = host_runtime.CHIP._replace(
-        capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability], l2_bytes=50 << 20
+        capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability]
     )
     driver.describe, driver.DriverRuntime = lambda ordinal: chip, CompilingRuntime
     engine = RolloutEngine(config, device="gpu:0", dtype=dtype)

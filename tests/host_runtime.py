@@ -11,9 +11,7 @@ from triton.runtime.interpreter import TensorHandle
 from rollout_kernels.cuda.runtime import Call, Chip, Pointer, Product
 from rollout_kernels.frameworks.views import numpy_dtype
 
-CHIP = Chip(
-    capability=80, multiprocessors=1, shared_memory=160 << 10, l2_bytes=1 << 20, memory=4 << 30, granularity=4096
-)
+CHIP = Chip(capability=80, multiprocessors=1, shared_memory=160 << 10, memory=4 << 30, granularity=4096)
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -26,7 +24,6 @@ class HostRuntime:
         self.chip = chip
         self.mapped = {}
         self.stream, self.timeout, self.aborts = 7, None, []
-        self.followed = []
         self._kept = []
         self._active = False
 
@@ -79,7 +76,7 @@ class HostRuntime:
         self.copy(array.ctypes.data, address, array.nbytes)
 
     def follow(self, stream, ordinal):
-        self.followed.append((stream, ordinal))
+        pass
 
     def compile(self, programs):
         pass

@@ -29,6 +29,12 @@ def pages_for(slots: Count) -> Count:
     return (slots + PAGE_SIZE - 1) // PAGE_SIZE
 
 
+def places_in_runs(counts: Ints) -> Ints:
+    """0 to count - 1, for each count in turn."""
+    starts = np.repeat(counts.cumsum(dtype=np.int32) - counts, counts)
+    return np.arange(len(starts), dtype=np.int32) - starts
+
+
 class Spans(NamedTuple):
     """Runs of adjacent tokens in a batch. Each run attends to slots `start` to `end` of one seat, less the gap."""
 

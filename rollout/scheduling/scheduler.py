@@ -69,7 +69,7 @@ class Scheduler:
         self._queue(self._seats.empty_batch(vote))
 
     def drain(self) -> None:
-        self._clock = max(self._clock, time.perf_counter())
+        self._clock = time.perf_counter()
         while self._running:
             self._collect()
 

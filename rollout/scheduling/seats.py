@@ -19,6 +19,7 @@ from rollout_kernels.batch import (
     Spans,
     Vote,
     pages_for,
+    places_in_runs,
 )
 
 _NONE = np.empty(0, np.int32)
@@ -130,7 +131,7 @@ class Seats:
     def prefill_batch(self, runs: list[Run]) -> Batch:
         seat, position, slot, count = np.array([(r.seat, r.position, r.slot, len(r.token_ids)) for r in runs], "i4").T
         first = np.cumsum(count, dtype=np.int32) - count
-        within = np.arange(count.sum(), dtype=np.int32) - np.repeat(first, count)
+        within = places_in_runs(count)
         spans = Spans(first, count, seat, np.zeros_like(seat), slot + count, self._prefix[seat])
         token_ids = np.concatenate([run.token_ids for run in runs])
         positions, slots = np.repeat(position, count) + within, np.repeat(slot, count) + within

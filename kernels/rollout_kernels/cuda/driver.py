@@ -47,7 +47,6 @@ def describe(ordinal: int) -> Chip:
         capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        l2_bytes=attribute("L2_CACHE_SIZE"),
         memory=check(cu.cuDeviceTotalMem(device)),
         granularity=check(cu.cuMemGetAllocationGranularity(_device_memory(ordinal), minimum)),
     )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout_kernels.batch import Batch, Ints, Spans
+from rollout_kernels.batch import Batch, Ints, Spans, places_in_runs
 from rollout_kernels.cuda.kernels.attention import ITEM_WIDTH
 from rollout_kernels.cuda.memory import round_up
 from rollout_kernels.cuda.runtime import Pointer
@@ -86,23 +86,17 @@ class StepInputs:
             tiles = _token_tiles(np.array(batch.shared), self._tokens)
             shared, counts = _cut(tiles, self.tile)
             shared_parts = np.zeros_like(parts)
-            shared_parts[np.repeat(tiles[0], tiles[1]) + _ranks(tiles[1])] = np.repeat(counts, tiles[1])
+            shared_parts[np.repeat(tiles[0], tiles[1]) + places_in_runs(tiles[1])] = np.repeat(counts, tiles[1])
             items[:, 6] += np.repeat(shared_parts, parts)
         is_last = np.zeros(len(items), bool)
         is_last[parts.cumsum() - 1] = True
         return np.concatenate([shared, items[~is_last]]), items[is_last]
 
 
-def _ranks(counts: Ints) -> Ints:
-    """0 to count - 1, for each count in turn."""
-    ends = counts.cumsum(dtype=np.int32)
-    return np.arange(ends[-1], dtype=np.int32) - np.repeat(ends - counts, counts)
-
-
 def _token_tiles(spans: Ints, tokens: int) -> Ints:
     """Spans, as [field, span], divided so that none has more than that many tokens."""
     counts = -(-spans[1] // tokens)
-    tiles, skipped = np.repeat(spans, counts, 1), _ranks(counts) * tokens
+    tiles, skipped = np.repeat(spans, counts, 1), places_in_runs(counts) * tokens
     tiles[0] += skipped
     tiles[1] = np.minimum(tiles[1] - skipped, tokens)
     return tiles
@@ -124,7 +118,7 @@ def _cut(spans: Ints, tile: AttentionTile) -> tuple[Ints, Ints]:
     sizes = -(-lengths // (counts * tile.slots)) * tile.slots
     counts = -(-lengths // sizes)
     items = np.empty((counts.sum(), 7), np.int32)
-    items[:, :6], items[:, 6] = np.repeat(spans.T, counts, 0), _ranks(counts)
+    items[:, :6], items[:, 6] = np.repeat(spans.T, counts, 0), places_in_runs(counts)
     sizes = np.repeat(sizes, counts)
     items[:, 3] += items[:, 6] * sizes
     items[:, 4] = np.minimum(items[:, 3] + sizes, items[:, 4])

@@ -99,16 +99,14 @@ class CudaOps:
         self._attend(attention.attend, step.tile.items, step.tile, layer, *parts, step.items, queries)
         ratio_block = next_power_of_2(self.tuning.ratio)
         self._attend(
-            *(
-                attention.attend_and_merge,
-                step.rows,
-                step.last_tile,
-                layer,
-                work.attended,
-                *parts,
-                step.last_items,
-                queries,
-            ),
+            attention.attend_and_merge,
+            step.rows,
+            step.last_tile,
+            layer,
+            work.attended,
+            *parts,
+            step.last_items,
+            queries,
             RATIO_BLOCK=ratio_block,
             PART_BLOCK=max(step.last_tile.merged_rows // ratio_block, 1),
         )

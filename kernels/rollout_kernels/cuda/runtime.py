@@ -69,7 +69,6 @@ class Chip(NamedTuple):
     capability: int  # 90 for sm_90
     multiprocessors: int
     shared_memory: int  # the most that one block can have
-    l2_bytes: int
     memory: int
     granularity: int  # of mapped memory
 

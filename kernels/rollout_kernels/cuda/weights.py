@@ -8,6 +8,7 @@ import numpy as np
 import triton.language as tl
 
 from rollout_kernels.backend import Copy, Weight, parts_of
+from rollout_kernels.batch import places_in_runs
 from rollout_kernels.cuda.kernels.copy import MATRIX_WIDTH, TILES_PER_JOB, copy_pieces
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.cuda.runtime import Pointer, Runtime, launch
@@ -195,5 +196,4 @@ def _contiguous_axis(address: int, rows: int, columns: int, row_stride: int, col
 def _jobs(indices: np.ndarray, pieces: np.ndarray, tile_rows: int, tile_columns: int) -> np.ndarray:
     tiles = -(-pieces[indices, 2] // tile_rows) * -(-pieces[indices, 3] // tile_columns)
     counts = -(-tiles // TILES_PER_JOB.value)
-    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    return np.stack([np.repeat(indices, counts), within * TILES_PER_JOB.value], 1).astype(np.int32)
+    return np.stack([np.repeat(indices, counts), places_in_runs(counts) * TILES_PER_JOB.value], 1).astype(np.int32)

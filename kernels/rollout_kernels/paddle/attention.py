@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from rollout_kernels.backend import ModelSpec
-from rollout_kernels.batch import PAGE_SIZE, Batch, Ints, Spans, pages_for
+from rollout_kernels.batch import PAGE_SIZE, Batch, Ints, Spans, pages_for, places_in_runs
 from rollout_kernels.paddle.place import Place
 
 RUN_TOKENS = 64  # longer spans are cut, which bounds their scores and skips most of what a causal mask hides
@@ -111,7 +111,7 @@ def _cut(spans: Spans, causal: bool) -> Runs:
     keys = spans.end - spans.start - gap_width
     pieces = -(-spans.token_count // RUN_TOKENS) * (keys > 0)
     span = np.repeat(np.arange(len(pieces)), pieces)
-    before = (np.arange(len(span)) - (np.cumsum(pieces) - pieces)[span]) * RUN_TOKENS
+    before = places_in_runs(pieces) * RUN_TOKENS
     tokens = np.minimum(spans.token_count[span] - before, RUN_TOKENS)
     after = spans.token_count[span] - before - tokens
     return Runs(

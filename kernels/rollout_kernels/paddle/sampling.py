@@ -5,7 +5,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.batch import BROKEN, SAMPLING_BLOCK, Drawn, Ints, Sampling
+from rollout_kernels.batch import BROKEN, SAMPLING_BLOCK, Drawn, Ints, Sampling, places_in_runs
 from rollout_kernels.paddle.place import Place
 
 LOWEST = np.finfo(np.float32).min  # as a floor, it drops only banned tokens
@@ -17,7 +17,7 @@ def listed_ids(id_lists: Ints, start: Ints, end: Ints) -> tuple[np.ndarray, Ints
     """Every entry of every row's list, as its row and its id."""
     counts = end - start
     rows = np.repeat(np.arange(len(counts)), counts)
-    return rows, id_lists[np.arange(len(rows)) + (end - np.cumsum(counts))[rows]]
+    return rows, id_lists[start[rows] + places_in_runs(counts)]
 
 
 class Sampler:
