@@ -8,17 +8,29 @@ from typing import Any
 
 from rollout_examples.grpo_trl import MODEL, QUESTION, make_trainer
 
+WORKED = """You explain everyday things to a curious child. Keep to plain words, and do not make lists. For example:
+
+What is snow? Snow is water that froze high up in a cold cloud and then drifted down to the ground in soft flakes.
+What is a piano? A piano is a large instrument whose keys make little hammers strike strings, each with its own note.
+What is a map? A map is a small drawing of a place, seen from above, that helps you find your way around it.
+What is cheese? Cheese is milk that has been thickened, pressed and left to ripen until it is firm and tasty.
+
+"""
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--question", default=QUESTION, help="{} stands for the topic")
+    parser.add_argument("--prompts", type=int, default=4, help="in a step, each with 8 completions")
+    parser.add_argument("--short", action="store_true", help="the example's question alone, without worked answers")
     args = parser.parse_args()
     seconds: dict[str, list[float]] = {"default": [], "rollout": []}
 
     with tempfile.TemporaryDirectory() as folder:
-        trainer = make_trainer(args.model, args.steps, folder, args.question)
+        trainer = make_trainer(
+            args.model, args.steps, folder, QUESTION if args.short else WORKED + QUESTION, args.prompts
+        )
         generate, funcs = trainer._generate, {"default": None, "rollout": trainer.rollout_func}
 
         def generate_both(prompts: list[Any]) -> Any:

@@ -14,21 +14,21 @@ from rollout_trainers.trl import RolloutFunc
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "What is {}? Answer in one sentence."
 TOPICS = ("rain", "a violin", "the moon", "bread", "a glacier", "chess", "a compiler", "an owl")
-PROMPTS_PER_STEP, GROUP_SIZE, MAX_TOKENS = 2, 8, 64
+GROUP_SIZE, MAX_TOKENS = 8, 64
 
 
 def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [1 - len(ids) / MAX_TOKENS for ids in completion_ids]
 
 
-def make_trainer(model: str, steps: int, folder: str, question: str = QUESTION) -> GRPOTrainer:
+def make_trainer(model: str, steps: int, folder: str, question: str = QUESTION, prompts: int = 2) -> GRPOTrainer:
     config = GRPOConfig(
         folder,
         max_steps=steps,
         learning_rate=1e-5,
         num_generations=GROUP_SIZE,
         per_device_train_batch_size=GROUP_SIZE,
-        gradient_accumulation_steps=PROMPTS_PER_STEP,
+        gradient_accumulation_steps=prompts,
         max_completion_length=MAX_TOKENS,
         use_cpu=not torch.cuda.is_available(),
         bf16=torch.cuda.is_available(),

@@ -42,6 +42,7 @@ class RolloutEngine:
         device: Any = None,
         backend: str | None = None,
         dtype: Any = None,
+        quantization: str | None = None,
         seed: int | None = None,
         tokenizer: Any = None,
         eos_token_ids: Sequence[int] | None = None,
@@ -67,7 +68,7 @@ class RolloutEngine:
                 vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
             if max_model_len is None:
                 max_model_len = config.max_positions
-            decoder = Decoder(config, team.ranks)
+            decoder = Decoder(config, team.ranks, quantization)
             self._requests = requests = Requests(
                 tokenizer=origin.tokenizer,
                 eos_token_ids=origin.eos_token_ids,
@@ -85,7 +86,7 @@ class RolloutEngine:
             self._backend = self._placement.open(spec, max_memory, team.ranks)
             self._updater = WeightUpdater(decoder, self._backend)
             self._scheduler = scheduler = Scheduler(self._backend, spec, self._stats, team)
-            settings = {"model": config, "backend": self.backend, "dtype": self.dtype}
+            settings = {"model": config, "backend": self.backend, "dtype": self.dtype, "quantization": quantization}
             settings |= {name: getattr(requests, name) for name in ("vocab_limit", "max_model_len", "eos_token_ids")}
             duties = Duties(self._wake, scheduler.serve, scheduler.drain, self._release)
             requests.seed = team.start(duties, settings, requests.seed)

@@ -16,7 +16,7 @@ from rollout.scheduling.jobs import Group, IdRules, Job
 from rollout.scheduling.streams import stream_key
 from rollout.stop_strings import StopCompiler, StopStrings
 from rollout.turns import to_job
-from rollout_kernels.backend import Routing
+from rollout_kernels.model import Routing
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

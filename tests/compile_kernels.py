@@ -11,7 +11,7 @@ from tiny import MOE_FAMILIES
 
 from rollout import RolloutEngine
 from rollout_examples.benchmark import random_weights
-from rollout_kernels.backend import Adapted
+from rollout_kernels.copies import Adapted
 from rollout_kernels.cuda import driver
 from rollout_kernels.cuda.compiler import compile_launch, variant
 from rollout_kernels.cuda.runtime import Launch

@@ -18,8 +18,8 @@ from rollout import RolloutError
 from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
-from rollout_kernels.backend import Experts
 from rollout_kernels.device import CPU
+from rollout_kernels.model import Experts
 from rollout_kernels.ranks import Ranks
 
 LLAMA, QWEN = FAMILIES["llama"], FAMILIES["qwen2"]

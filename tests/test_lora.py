@@ -13,7 +13,7 @@ from rollout import RolloutEngine, SamplingParams, WeightsError
 from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
 from rollout.weights.updater import WeightUpdater
-from rollout_kernels.backend import Adapted
+from rollout_kernels.copies import Adapted
 from rollout_kernels.ranks import Ranks, Shard
 
 peft = pytest.importorskip("peft")

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from rollout.placement import Placement
-from rollout_kernels.backend import Copy, ModelSpec, Rotary, Weight
 from rollout_kernels.batch import BROKEN, FINISHED, PREVIOUS_TOKEN, SAMPLING_BLOCK, Batch, Sampling, Spans
+from rollout_kernels.copies import Copy
 from rollout_kernels.device import Device, parse_device
+from rollout_kernels.model import ModelSpec, Rotary, Weight
 from rollout_kernels.ranks import Ranks
 
 ROWS = 16

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rollout.models.fields import Fields
 from rollout.models.mixture import Mixture, ernie_mixture, granite_mixture, qwen_mixture
 from rollout.models.rotary import read_rotary
-from rollout_kernels.backend import Rotary, Scales
+from rollout_kernels.model import Rotary, Scales
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from rollout.errors import RolloutError
 from rollout.models.config import ModelConfig
 from rollout.models.mixture import Mixture
 from rollout.models.shards import Cut, Held, held_channels, held_experts, held_heads, whole
-from rollout_kernels.backend import Experts, Linear, ModelSpec, Ops, Routing, Weight
+from rollout_kernels.model import Experts, Linear, ModelSpec, Ops, Routing, Weight
 from rollout_kernels.ranks import Ranks
 
 
@@ -25,8 +26,10 @@ class Decoder:
     Weights have transformers' names without `model.`; `qkv_proj` and `gate_up_proj` stack their parts' rows.
     """
 
-    def __init__(self, config: ModelConfig, ranks: Ranks) -> None:
-        self.config, self.ranks = config, ranks
+    def __init__(self, config: ModelConfig, ranks: Ranks, quantization: str | None = None) -> None:
+        if quantization not in (None, "fp8"):
+            raise RolloutError(f"quantization must be 'fp8' or None, not {quantization!r}")
+        self.config, self.ranks, self.quantization = config, ranks, quantization
         self.cuts: dict[Weight, Cut] = {}
         self._heads, self._kv_heads = held_heads(config, ranks.tensor)
         self._experts, self._expert_channels = held_experts(config, ranks)
@@ -69,6 +72,7 @@ class Decoder:
             routing=self.routing,
             scales=config.scales,
             blank_token=config.blank_token,
+            quantization=self.quantization,
         )
 
     def forward(self, ops: Ops) -> None:

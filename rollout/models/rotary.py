@@ -8,8 +8,8 @@ import numpy as np
 
 from rollout.errors import RolloutError
 from rollout.models.fields import Fields
-from rollout_kernels.backend import Rotary
 from rollout_kernels.batch import Floats
+from rollout_kernels.model import Rotary
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 

@@ -12,8 +12,9 @@ from rollout.scheduling.jobs import Group, Job
 from rollout.scheduling.pages import PagePool, Parked
 from rollout.scheduling.seats import Run, Seats
 from rollout.stats import Stats
-from rollout_kernels.backend import Backend, ModelSpec
+from rollout_kernels.backend import Backend
 from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Vote, pages_for
+from rollout_kernels.model import ModelSpec
 
 HORIZON = 128  # when memory is short, admit only if every sample could then run this many more steps
 ADMISSION_INTERVAL = 8  # a prefill step reads all the weights, so let room build up for this many decode steps

@@ -7,7 +7,6 @@ import numpy as np
 from rollout.scheduling.jobs import TOKEN, IdRules, Job
 from rollout.scheduling.records import Records
 from rollout.scheduling.streams import uniform_pairs
-from rollout_kernels.backend import ModelSpec
 from rollout_kernels.batch import (
     BROKEN,
     PAGE_SIZE,
@@ -21,6 +20,7 @@ from rollout_kernels.batch import (
     pages_for,
     places_in_runs,
 )
+from rollout_kernels.model import ModelSpec
 
 _NONE = np.empty(0, np.int32)
 _NO_SPANS = Spans(*[_NONE] * len(Spans._fields))

@@ -7,7 +7,7 @@ from rollout.errors import WeightsError
 from rollout.weights.names import HEAD, PADDLENLP_PREFIXES, is_unused, plain_name
 from rollout.weights.sources import Entry
 from rollout.weights.targets import Role, Target
-from rollout_kernels.backend import Copy
+from rollout_kernels.copies import Copy
 from rollout_kernels.frameworks.views import FLOAT_BYTES
 
 LAYOUTS = ("paddle", "torch")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rollout.errors import RolloutError, WeightsError
-from rollout_kernels.backend import Adapted, parts_of
+from rollout_kernels.copies import Adapted, parts_of
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.sharded import Sharded
 

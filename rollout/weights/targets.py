@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rollout.models.decoder import Decoder
 from rollout.models.shards import Cut, Held
 from rollout.weights.names import HEAD
-from rollout_kernels.backend import Weight
+from rollout_kernels.model import Weight
 
 
 class Role(Enum):

@@ -14,7 +14,7 @@ from rollout.weights import wire
 from rollout.weights.checkpoint import open_checkpoint
 from rollout.weights.planner import LAYOUTS
 from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, is_model
-from rollout_kernels.backend import Adapted, parts_of
+from rollout_kernels.copies import Adapted, parts_of
 from rollout_kernels.frameworks import host_view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
 

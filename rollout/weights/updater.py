@@ -27,7 +27,8 @@ from rollout.weights.sources import (
 )
 from rollout.weights.targets import targets_of
 from rollout.weights.transfer import Receiver
-from rollout_kernels.backend import Backend, Copy
+from rollout_kernels.backend import Backend
+from rollout_kernels.copies import Copy
 
 
 class Plan(NamedTuple):

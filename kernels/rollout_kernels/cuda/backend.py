@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rollout_kernels.backend import Copy, Limits, Memory, ModelSpec
+from rollout_kernels.backend import Limits, Memory
 from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Ints, Vote
+from rollout_kernels.copies import Copy
 from rollout_kernels.cuda import driver
 from rollout_kernels.cuda.buffers import PAGE_UPDATES, SEATS, Cache, Weights, Workspace
 from rollout_kernels.cuda.inputs import StepInputs
@@ -21,6 +22,7 @@ from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip, Launch, Program, laun
 from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
 from rollout_kernels.cuda.weights import WeightWriter
 from rollout_kernels.device import Device
+from rollout_kernels.model import ModelSpec
 from rollout_kernels.ranks import Ranks
 
 LAG = 2
@@ -33,7 +35,11 @@ class CudaBackend:
         chip = driver.describe(device.ordinal)
         if chip.capability < 80:
             raise ValueError(f"the cuda backend needs compute capability 8.0, but {device} has {chip.capability / 10}")
-        page_bytes = 2 * spec.layers * spec.kv_heads * PAGE_SIZE * spec.head_dim * ITEM_BYTES[spec.dtype]
+        if spec.quantization and chip.capability < 89:
+            raise ValueError(f"FP8 needs compute capability 8.9, but {device} has {chip.capability / 10}")
+        if spec.quantization and spec.dtype == "float32":
+            raise ValueError("FP8 needs dtype='bfloat16' or 'float16' for all that is not quantised, not float32")
+        page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * ITEM_BYTES[spec.dtype]
         self.limits = Limits(SEATS, PREFILL_TOKENS, LAG, page_bytes)
         self._arguments = spec, device, chip, max_memory, ranks
         self._opened: Gpu | None = None

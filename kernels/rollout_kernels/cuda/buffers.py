@@ -2,7 +2,6 @@
 
 from triton import next_power_of_2
 
-from rollout_kernels.backend import ModelSpec, Routing
 from rollout_kernels.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
 from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.kernels.cutoff import TILE_ROWS
@@ -17,6 +16,7 @@ from rollout_kernels.cuda.tuning import (
     SKINNY_ROWS,
     Tuning,
 )
+from rollout_kernels.model import ModelSpec, Routing
 
 SEATS = BUCKETS[-1]
 PAGE_UPDATES = 1 << 16  # applied at a time
@@ -40,7 +40,7 @@ class Cache:
         self.arena = memory.arena()
         self._base = Pointer(self.arena.address, spec.dtype)
         self._layers = spec.layers
-        self._page_size = 2 * spec.kv_heads * PAGE_SIZE * spec.head_dim
+        self._page_size = PAGE_SIZE * spec.slot_width
         self._block_pages = 32
 
     @property

@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
-from rollout_kernels.backend import ModelSpec
 from rollout_kernels.cuda.experts import HeldExperts, Routed
 from rollout_kernels.cuda.memory import DeviceMemory
 from rollout_kernels.cuda.runtime import Call, Chip, Pointer, Program, Runtime
 from rollout_kernels.cuda.tuning import LOW_LATENCY_TOKENS
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks.lending import lend
+from rollout_kernels.model import ModelSpec
 from rollout_kernels.ranks import Peers
 
 DTYPE = "bfloat16"

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.backend import Experts
 from rollout_kernels.cuda.buffers import ExpertSpace, Weights
 from rollout_kernels.cuda.kernels import experts as kernels
 from rollout_kernels.cuda.runtime import Launch, Pointer, Program, launch
 from rollout_kernels.cuda.tuning import Tuning
+from rollout_kernels.model import Experts
 
 
 class Routed(NamedTuple):

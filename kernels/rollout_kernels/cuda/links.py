@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
-from rollout_kernels.backend import ModelSpec
 from rollout_kernels.cuda.buffers import Workspace
 from rollout_kernels.cuda.deep_ep import DeepEPBuffer, DeepEPBufferManager, find_library
 from rollout_kernels.cuda.experts import Exchange
 from rollout_kernels.cuda.memory import DeviceMemory
 from rollout_kernels.cuda.runtime import Runtime
 from rollout_kernels.device import Device
+from rollout_kernels.model import ModelSpec
 from rollout_kernels.ranks import Peers, Ranks, Shard
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.backend import Experts, Linear, Weight
 from rollout_kernels.batch import SAMPLING_BLOCK, Vote
 from rollout_kernels.cuda.buffers import Cache, Weights, Workspace
 from rollout_kernels.cuda.experts import HeldExperts, Routed
@@ -18,6 +17,7 @@ from rollout_kernels.cuda.kernels.experts import route
 from rollout_kernels.cuda.links import Links
 from rollout_kernels.cuda.runtime import Call, Launch, Pointer, Product, launch
 from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, ProductTile, Tuning
+from rollout_kernels.model import Experts, Linear, Weight
 from rollout_kernels.ranks import Shard
 
 

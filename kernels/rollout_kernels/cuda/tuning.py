@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.backend import ModelSpec
 from rollout_kernels.batch import PAGE_SIZE
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip
+from rollout_kernels.model import ModelSpec
 
 PREFILL_TOKENS = 8192
 LOGIT_ROWS = 512  # the head and the sampler take this many rows at a time, which bounds the float32 logits

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton.language as tl
 
-from rollout_kernels.backend import Copy, Weight, parts_of
 from rollout_kernels.batch import places_in_runs
+from rollout_kernels.copies import Copy, parts_of
 from rollout_kernels.cuda.kernels.copy import MATRIX_WIDTH, TILES_PER_JOB, copy_pieces
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.cuda.runtime import Pointer, Runtime, launch
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, TensorView
+from rollout_kernels.model import Weight
 
 STAGING_BYTES = 256 << 20  # at a time, unless one tensor is larger
 _TILES = {"columns": (16, 512), "rows": (64, 128), None: (32, 64)}

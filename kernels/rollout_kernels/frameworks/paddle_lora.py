@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollout_kernels.backend import Adapted
+from rollout_kernels.copies import Adapted
 
 _PACKAGES = ("paddlenlp.peft.", "paddleformers.peft.")
 _LINEARS = {

@@ -8,7 +8,7 @@ from peft.tuners.lora.layer import Embedding, Linear, ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 
-from rollout_kernels.backend import Adapted
+from rollout_kernels.copies import Adapted
 
 
 def adapted_tensors(model: torch.nn.Module, configs: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rollout_kernels.backend import Adapted, parts_of
+from rollout_kernels.copies import Adapted, parts_of
 from rollout_kernels.frameworks.sharded import Sharded
 
 _FSDP1 = "FSDP1 (FullyShardedDataParallel)"

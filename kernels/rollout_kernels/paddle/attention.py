@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.backend import ModelSpec
 from rollout_kernels.batch import PAGE_SIZE, Batch, Ints, Spans, pages_for, places_in_runs
+from rollout_kernels.model import ModelSpec
 from rollout_kernels.paddle.place import Place
 
 RUN_TOKENS = 64  # longer spans are cut, which bounds their scores and skips most of what a causal mask hides

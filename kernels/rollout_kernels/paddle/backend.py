@@ -9,10 +9,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.backend import Copy, Limits, Memory, ModelSpec, Weight
+from rollout_kernels.backend import Limits, Memory
 from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn
+from rollout_kernels.copies import Copy
 from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks.views import FLOAT_BYTES
+from rollout_kernels.model import ModelSpec, Weight
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.experts import EmptyStep, Mixer
 from rollout_kernels.paddle.ops import Step
@@ -29,11 +31,14 @@ class PaddleBackend:
     """Implements `Backend`. It keeps no workspace: activations last for one step, outside `max_memory`."""
 
     def __init__(self, spec: ModelSpec, device: Device, max_memory: int | None, ranks: Ranks) -> None:
+        if spec.quantization:
+            raise ValueError(
+                f"the paddle backend has no FP8 arithmetic on {device}: FP8 needs the cuda backend and a recent GPU"
+            )
         self._spec, self._device, self._max_memory = spec, device, max_memory
         self._place = open_place(device, spec.dtype)
         self._item_bytes = FLOAT_BYTES[spec.dtype]
-        self._slot_width = 2 * spec.kv_heads * spec.head_dim
-        page_bytes = spec.layers * PAGE_SIZE * self._slot_width * self._item_bytes
+        page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * self._item_bytes
         self.limits = Limits(SEATS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
         self._weights: dict[Weight, Tensor] = {}
         self._cache: list[Tensor] = []  # a layer's is [slots, keys and values]
@@ -132,7 +137,7 @@ class PaddleBackend:
     def _resize_cache(self, pages: int) -> None:
         used = self._pages * PAGE_SIZE
         for layer in range(self._spec.layers):
-            (larger,) = self._place.empty([(pages * PAGE_SIZE, self._slot_width)], self._spec.dtype)
+            (larger,) = self._place.empty([(pages * PAGE_SIZE, self._spec.slot_width)], self._spec.dtype)
             if used:
                 larger[:used] = self._cache[layer][:used]
             self._cache[layer : layer + 1] = [larger]

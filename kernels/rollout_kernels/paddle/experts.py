@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.backend import Experts, Routing, Weight
+from rollout_kernels.model import Experts, Routing, Weight
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.place import Place
 from rollout_kernels.ranks import Shard

@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.backend import Experts, Linear, ModelSpec, Weight
 from rollout_kernels.batch import Batch, Drawn, Ints
+from rollout_kernels.model import Experts, Linear, ModelSpec, Weight
 from rollout_kernels.paddle.attention import Attention
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.experts import Mixer

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from rollout_kernels import frameworks
-from rollout_kernels.backend import Copy, parts_of
+from rollout_kernels.copies import Copy, parts_of
 from rollout_kernels.device import CPU
 from rollout_kernels.paddle.place import Place
 
