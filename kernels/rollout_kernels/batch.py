@@ -5,6 +5,7 @@ shares, and then the sample's own. A sample's *slots* are the token places in th
 Its own tokens start on a new page, so the rest of the prompt's last page is a *gap* that nothing writes or reads.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -96,6 +97,7 @@ class Batch:
     sampling: Sampling | None  # None for prefill
     vote: Vote | None = None  # with expert parallelism only
     routes: NDArray[np.int16] | None = None  # [tokens, layers with experts, top-k], for the backend to fill in
+    on_cached: Callable[[int], None] | None = None  # prefill only: called once a layer's cache writes are queued
 
     @property
     def runs_last_layer(self) -> bool:

@@ -141,7 +141,7 @@ class Gpu:
         if replay:
             replay()
         else:
-            self.runtime.run(self.program(step, vote, batch.runs_last_layer))
+            self.runtime.run(self.program(step, vote, batch))
         routes = None if batch.routes is None else self._fetch_routes(batch.routes.size)
         wait, results = self.runtime.mark(), self._results.reshape(-1, 3)[first : first + rows]
 
@@ -156,10 +156,11 @@ class Gpu:
 
         return finish
 
-    def program(self, step: StepInputs, vote: Vote | None = None, whole: bool = True) -> Program:
-        ops = CudaOps(
-            self.tuning, self.weights, self.cache, self.work, self._results_pointer, step, self.links, vote, whole
-        )
+    def program(self, step: StepInputs, vote: Vote | None = None, batch: Batch | None = None) -> Program:
+        """Without a batch, one that serves any."""
+        ops = CudaOps(self.tuning, self.weights, self.cache, self.work, self._results_pointer, step, self.links, vote)
+        if batch:
+            ops.runs_last_layer, ops.on_cached = batch.runs_last_layer, batch.on_cached
         self.tuning.spec.forward(ops)
         return ops.program
 

@@ -1,8 +1,9 @@
 """The ops, as launches. They only write a program, which is then compiled, run or captured as a whole."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,7 +42,8 @@ class CudaOps:
     step: StepInputs
     links: Links
     vote: Vote | None
-    runs_last_layer: bool
+    runs_last_layer: bool = True
+    on_cached: Callable[[int], None] | None = None
     mixtures: Iterator[int] = field(default_factory=itertools.count)
     program: list[Launch | Product | Call] = field(default_factory=list)
 
@@ -87,6 +89,8 @@ class CudaOps:
             SPLITS=splits,
             EPS=spec.norm_eps,
         )
+        if self.on_cached:
+            self.program.append(Call(functools.partial(self.on_cached, layer)))
         return work.queries
 
     def attend(self, queries: Pointer, layer: int) -> Pointer:

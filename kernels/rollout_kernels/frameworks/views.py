@@ -8,11 +8,12 @@ import numpy as np
 
 from rollout_kernels.device import CPU, Device
 
-FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
+FP8 = "float8_e4m3fn"
+FLOAT_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
 
 
 def numpy_dtype(name: str) -> np.dtype:
-    if name == "bfloat16":
+    if name in ("bfloat16", FP8):
         import ml_dtypes  # noqa: F401 (teaches NumPy the name, and takes longer to import than all the rest)
     return np.dtype(name)
 
@@ -57,6 +58,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _DLPACK_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_DLPACK_FP8 = 10
 _DLPACK_DEVICES = {1: "cpu", 2: "gpu", 3: "cpu", 13: "gpu"}  # 3 is pinned host memory, 13 is managed
 
 
@@ -71,7 +73,7 @@ def view_dlpack(capsule: Any) -> TensorView:
     kind = _DLPACK_DEVICES.get(tensor.device_type)
     if kind is None:
         raise TypeError(f"the tensor is on DLPack device type {tensor.device_type}, not on the CPU or a CUDA GPU")
-    dtype = f"{_DLPACK_TYPES.get(tensor.code, 'float')}{tensor.bits}"
+    dtype = FP8 if tensor.code == _DLPACK_FP8 else f"{_DLPACK_TYPES.get(tensor.code, 'float')}{tensor.bits}"
     device = CPU if kind == "cpu" else Device(kind, tensor.device_id)
     return TensorView(tensor.data + tensor.byte_offset, shape, strides, dtype, device, capsule)
 

@@ -73,6 +73,8 @@ class Step:
         self._cache[layer].scatter_(
             self._live_slots, entries if self._live_rows is None else entries.gather(self._live_rows)
         )
+        if self._batch.on_cached:
+            self._batch.on_cached(layer)
         return queries
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
