@@ -3,8 +3,9 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --no-compile
 PADDLE = paddlepaddle==3.3.1
+ORACLE = torch==2.13.0 transformers==5.17.0 peft==0.22.0 numpy==2.3.5 pytest
 
-.PHONY: demo demo-gpu test test-torch test-paddlenlp test-wheel lint
+.PHONY: demo demo-gpu test test-torch test-plugin test-paddlenlp test-wheel conformance lint
 
 demo: .venv-paddlenlp/ready
 	.venv-paddlenlp/bin/python examples/grpo.py
@@ -14,10 +15,19 @@ demo-gpu:
 	$(PYTHON) $(INSTALL) --editable '.[cuda,paddlenlp]' matplotlib
 	$(PYTHON) examples/grpo.py
 
-test: test-torch test-paddlenlp test-wheel
+test: test-torch test-plugin test-paddlenlp test-wheel
 
 test-torch: .venv-torch/ready
 	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile
+
+# The conformance suite on a stand-in for two GCUs, less its slowest tests and those of the host's logic alone.
+test-plugin: .venv-torch/ready
+	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --gcu-plugin --device gcu:1 \
+		-k 'not (long_prompts or smollm2 or preemption or test_generate.py or test_turns.py or test_transfer.py)'
+
+# With the Paddle that $(PYTHON) has, whose environment is left as it is: make conformance DEVICE=xpu:0
+conformance: .venv-conformance/ready
+	PYTHONPATH=kernels:.venv-conformance $(PYTHON) -m pytest -q --device "$(or $(DEVICE),$(error set DEVICE, as in xpu:0))"
 
 test-paddlenlp: .venv-paddlenlp/ready
 	.venv-paddlenlp/bin/python -m pytest -q tests/paddlenlp
@@ -45,9 +55,13 @@ lint: .venv-torch/ready
 # Triton goes in last, because PyTorch's CUDA builds pin a version of their own. Its interpreter fails on NumPy 2.4.
 .venv-torch/ready: setup.cfg Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) torch==2.13.0 transformers==5.17.0 trl==1.16.0 numpy==2.3.5 \
-		peft==0.22.0 cuda-bindings nccl4py nvmath-python pytest pytest-xdist mypy==2.5.0 ruff==0.17.8
+	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) $(ORACLE) trl==1.16.0 \
+		cuda-bindings nccl4py nvmath-python pytest-xdist mypy==2.5.0 ruff==0.17.8
 	$(@D)/bin/python $(INSTALL) triton==3.6.0
+	touch $@
+
+.venv-conformance/ready: setup.cfg Makefile
+	$(PYTHON) $(INSTALL) --upgrade --target $(@D) . $(ORACLE)
 	touch $@
 
 .venv-wheel/ready: setup.cfg Makefile

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+from itertools import chain
 from typing import Any, NamedTuple
 
 from rollout.errors import RolloutError
@@ -56,21 +57,25 @@ def launcher_rank() -> int:
 
 
 def _device(origin: Origin, device: Any) -> Device:
+    trainers = filter(None, chain([origin.device], (each.current_device() for each in imported_frameworks())))
     if device is None:
-        return origin.device or _trainers_gpu(origin) or (Device("gpu") if _has_gpu() else CPU)
+        launched = (kind for kind in ("xpu", "gcu") if _launchers_cards(kind))
+        device = next(chain(trainers, launched), None) or ("gpu" if _has_gpu() else "cpu")
     try:
         kind, ordinal = parse_device(str(device))
     except ValueError as error:
         raise RolloutError(str(error)) from None
     if kind == "cpu":
         return CPU
-    return (_trainers_gpu(origin) or Device(kind)) if ordinal is None else Device(kind, ordinal)
+    if ordinal is not None:
+        return Device(kind, ordinal)
+    chosen = next((each for each in trainers if each.kind == kind), None)
+    return chosen or Device(kind, int(_launchers_cards(kind).partition(",")[0] or 0))
 
 
-def _trainers_gpu(origin: Origin) -> Device | None:
-    if origin.device and origin.device.kind == "gpu":
-        return origin.device
-    return next(filter(None, (framework.current_gpu() for framework in imported_frameworks())), None)
+def _launchers_cards(kind: str) -> str:
+    """What `paddle.distributed.launch` selected for this process. With `--devices 4,5` it is not the local rank."""
+    return os.environ.get(f"FLAGS_selected_{kind}s", "")
 
 
 def _has_gpu() -> bool:

@@ -1,9 +1,15 @@
-"""Three places to run: the paddle backend on the CPU, the cuda backend on a GPU, and that on a host stand-in."""
+"""Three places to run: the paddle backend on the CPU, the cuda backend on a GPU, and that on a host stand-in.
+
+With `--device`, the tests that take a place run on that device alone, through Paddle: the conformance suite.
+"""
 
 import importlib.util
 import os
+import re
 import shutil
+import tempfile
 
+import gcu_plugin
 import pytest
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
@@ -13,6 +19,48 @@ if not HAS_GPU:
 _PADDLE = pytest.param("paddle", marks=pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="no Paddle"))
 _HOST = pytest.param("host", marks=pytest.mark.skipif(HAS_GPU, reason="the real GPU runs it"))
 _GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+_PLACES = {"anywhere": [_PADDLE, _HOST, _GPU], "native": [_PADDLE, _GPU], "accelerator": []}
+_DEFAULT_MAX_MEMORY = 8 << 30  # with `--device`, because a plug-in needs a limit
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="run the conformance suite on this device of Paddle's, such as xpu:4")
+    parser.addoption("--gcu-plugin", action="store_true", help="build and load the stand-in for two GCUs")
+
+
+def pytest_configure(config):
+    if config.getoption("gcu_plugin"):
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        gcu_plugin.install(folder.name)
+    if device := config.getoption("device"):
+        if not (match := re.fullmatch(r"(gpu|xpu|gcu):(\d+)", device)):
+            raise pytest.UsageError(f"--device must be gpu:N, xpu:N or gcu:N, not {device!r}")
+        os.environ[f"FLAGS_selected_{match[1]}s"] = match[2]  # as the launcher does
+        # Both make float32 products float32 throughout, as the tolerances assume.
+        os.environ.update(NVIDIA_TF32_OVERRIDE="0", XPU_PADDLE_FC_LOCAL_INT16="1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The other files may import what a machine with that device does not have."""
+    if config.getoption("device") and collection_path.suffix == ".py":
+        return not re.search(rf"[(,]\s*({'|'.join(_PLACES)})[,)]", collection_path.read_text()) or None
+    return None
+
+
+def pytest_generate_tests(metafunc):
+    device = metafunc.config.getoption("device")
+    for name in _PLACES.keys() & metafunc.fixturenames:
+        metafunc.parametrize(name, [device] if device else _PLACES[name], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def belongs(item):
+        places = _PLACES.keys() & item.fixturenames
+        return bool(places) if config.getoption("device") else "accelerator" not in places
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)
 
 
 def pytest_runtest_setup(item):
@@ -21,6 +69,16 @@ def pytest_runtest_setup(item):
 
 
 def _options(place, monkeypatch):
+    if ":" in place:
+        from rollout.placement import Placement
+
+        open_backend = Placement.open
+
+        def open_limited(self, spec, max_memory, *more):
+            return open_backend(self, spec, max_memory or _DEFAULT_MAX_MEMORY, *more)
+
+        monkeypatch.setattr(Placement, "open", open_limited)
+        return {"device": place, "backend": "paddle"}
     if place == "host":
         import host_runtime
 
@@ -32,14 +90,20 @@ def _options(place, monkeypatch):
     return {"device": "cpu"} if place == "paddle" else {"device": "gpu:0"}
 
 
-@pytest.fixture(params=[_PADDLE, _HOST, _GPU])
+@pytest.fixture
 def anywhere(request, monkeypatch):
     """Engine options for each place. The stand-in takes about a second a step, so keep such tests short."""
     return _options(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[_PADDLE, _GPU])
+@pytest.fixture
 def native(request, monkeypatch):
+    return _options(request.param, monkeypatch)
+
+
+@pytest.fixture
+def accelerator(request, monkeypatch):
+    """For tests that run only with `--device`."""
     return _options(request.param, monkeypatch)
 
 

@@ -4,7 +4,9 @@ import sys
 
 import numpy as np
 import pytest
+from tiny import FAMILIES
 
+from rollout import RolloutEngine
 from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks import framework_of, view
 
@@ -106,13 +108,13 @@ def test_a_dtensor_is_refused(torch):
 def test_a_cpu_build_of_paddle_has_no_gpu(paddle):
     framework = framework_of(paddle.ones([1]))
     framework.empty_cache(0)
-    assert framework.current_gpu() is None
+    assert framework.current_device() is None
 
 
 def test_a_paddle_gpu_tensor_is_read_in_place_with_its_stream(paddle_gpu):
     weight, framework, gpus = paddle_gpu
     assert view(weight)[:5] == (weight.data_ptr(), (4, 6), (6, 1), "bfloat16", Device("gpu", 2))
-    assert framework.current_gpu() == Device("gpu", 2)
+    assert framework.current_device() == Device("gpu", 2)
     for stream in (0x5002, 0x7000):  # the second as under `stream_guard`
         gpus.streams[2] = stream
         assert framework.current_stream(2) == stream
@@ -126,6 +128,14 @@ def test_emptying_paddles_cache_touches_no_other_gpu(paddle_gpu, selected):
     framework.empty_cache(2)
     framework.empty_cache(1)
     assert (gpus.cached[2], gpus.contexts, gpus.flags["FLAGS_selected_gpus"]) == (0, {2}, selected)
+
+
+def test_the_paddle_backend_takes_the_trainers_gpu_and_empties_its_cache_at_sleep(paddle_gpu):
+    *_, gpus = paddle_gpu
+    gpus.cached[2] = 1 << 30
+    engine = RolloutEngine(FAMILIES["llama"], backend="paddle")
+    engine.sleep()
+    assert (engine.device, gpus.cached[2], gpus.contexts) == ("gpu:2", 0, {2})
 
 
 def test_under_paddles_proxy_torch_tensors_are_paddles(paddle):
@@ -147,7 +157,7 @@ def test_torch_reports_its_stream_and_gives_back_its_cache(torch):
     torch.cuda.empty_cache()  # or the block could be carved from one that an earlier test left
     block = torch.empty(1 << 28, device="cuda")
     framework, stream = framework_of(block), torch.cuda.Stream()
-    assert view(block).device == framework.current_gpu() == Device("gpu", 0)
+    assert view(block).device == framework.current_device() == Device("gpu", 0)
     with torch.cuda.stream(stream):
         assert framework.current_stream(0) == stream.cuda_stream
     del block

@@ -11,36 +11,11 @@ from rollout import DeviceMemoryError, RolloutEngine, RolloutError, SamplingPara
 
 paddle = pytest.importorskip("paddle")
 
-from rollout_kernels.paddle import backend, place  # noqa: E402
+from rollout_kernels.paddle import place  # noqa: E402
 
 PROMPTS = [list(range(3, 3 + length)) for length in (1, 5, 17, 18, 70, 150)]
 PARAMS = SamplingParams(n=3, max_tokens=[2, 20, 36], top_k=90, top_p=0.95, ignore_eos=True, seed=0)
-
-
-class Accelerator(place.Place):
-    """The code for an accelerator, on the CPU, which needs help only with half-precision products and scatters."""
-
-    tile_bytes = 1 << 14
-
-    def __init__(self):
-        super().__init__(paddle.CPUPlace())
-
-    def empty(self, shapes, dtype):
-        return [paddle.full_like(tensor, np.nan) for tensor in super().empty(shapes, dtype)]
-
-    def matmul(self, left, right, transpose=False):
-        assert left.dtype == right.dtype
-        return super().matmul(left.astype("float32"), right.astype("float32"), transpose).astype(left.dtype)
-
-
-@pytest.fixture
-def accelerator(monkeypatch):
-    monkeypatch.setattr(backend, "open_place", lambda device, dtype: Accelerator())
-    monkeypatch.setattr(place, "HEADROOM_BYTES", 1 << 12)
-    monkeypatch.setattr(
-        paddle.Tensor, "scatter_", lambda x, at, rows: paddle.scatter_(x.view("float32"), at, rows.view("float32"))
-    )
-    return {"device": "gpu:0", "backend": "paddle"}
+TOLERANCES = [("float32", 1e-5), ("bfloat16", 0.03), ("float16", 0.004)]
 
 
 def errors(model, samples):
@@ -58,21 +33,22 @@ def generate(model, source=None, **options):
         return engine.generate(PROMPTS, PARAMS)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
 @pytest.mark.parametrize("family", ["qwen3", "ernie4_5"])
-def test_the_accelerators_code_matches_transformers(accelerator, family, dtype, tolerance):
+def test_an_accelerator_matches_transformers(accelerator, family, dtype, tolerance, monkeypatch):
+    monkeypatch.setattr(place.Place, "tile_bytes", 1 << 16)
     model = tiny_model(family)
     assert np.abs(errors(model, generate(model, dtype=dtype, **accelerator))).mean() < tolerance
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.03)])
-def test_the_accelerators_experts_match_transformers(accelerator, dtype, tolerance):
+@pytest.mark.parametrize(("dtype", "tolerance"), TOLERANCES)
+def test_an_accelerators_experts_match_transformers(accelerator, dtype, tolerance):
     """The median, because rounding can tip a token to another expert."""
     model = tiny_model("ernie4_5_moe")
     assert np.median(np.abs(errors(model, generate(model, dtype=dtype, **accelerator)))) < tolerance
 
 
-def test_the_accelerators_copies_transpose_cast_and_check(accelerator):
+def test_an_accelerators_copies_transpose_cast_and_check(accelerator):
     model = tiny_model("llama3")
     model.load_state_dict({name: value.bfloat16() for name, value in model.state_dict().items()})
     state = {name: paddle.to_tensor(value.numpy()).astype("bfloat16") for name, value in model.state_dict().items()}
@@ -86,7 +62,7 @@ def test_the_accelerators_copies_transpose_cast_and_check(accelerator):
 def test_a_trainers_autocast_neither_matters_nor_changes(accelerator):
     model = tiny_model("llama")
     expected = generate(model, **accelerator)
-    amp = paddle.base.core._get_amp_attrs()  # `auto_cast` itself declines to do this on the CPU
+    amp = paddle.base.core._get_amp_attrs()  # `auto_cast` itself declines to do this on some devices
     before = amp._amp_level, amp._amp_dtype
     amp._amp_level, amp._amp_dtype = paddle.base.core.AmpLevel.O2, "bfloat16"
     try:

@@ -119,7 +119,7 @@ def test_preemption_changes_no_sample(model, native):
         expected = roomy.generate(prompts, params)
         fixed = roomy.memory().total - roomy.memory().kv
     # A GPU maps 2 MiB at a time, which holds some 5,000 of this model's tokens.
-    kv, repeats = (400_000, 1) if native["device"] == "cpu" else (4 << 20, 8)
+    kv, repeats = (400_000, 1) if roomy.backend == "paddle" else (4 << 20, 8)
     tight = RolloutEngine(model, seed=0, max_memory=fixed + kv, **native)
     with tight.generating(model):
         samples = tight.generate(prompts * repeats, params)
@@ -178,12 +178,13 @@ def test_a_restarted_run_goes_on_with_the_same_draws(model, native):
 def test_no_global_generator_is_touched(model, native):
     def states():
         found = [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()]
-        if native["device"] == "cpu":
+        if backend == "paddle":
             import paddle
 
             return [*found, [state.current_seed() for state in paddle.get_rng_state()]]
         return [*found, torch.cuda.get_rng_state().tolist()]
 
+    backend = RolloutEngine(model, **native).backend
     before = states()
     engine = RolloutEngine(model, **native)
     for _ in range(2):

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from tiny import FAMILIES
 
-from rollout.placement import Placement
+from rollout import RolloutEngine
 from rollout_kernels.batch import BROKEN, FINISHED, PREVIOUS_TOKEN, SAMPLING_BLOCK, Batch, Sampling, Spans
 from rollout_kernels.copies import Copy
-from rollout_kernels.device import Device, parse_device
 from rollout_kernels.model import ModelSpec, Rotary, Weight
 from rollout_kernels.ranks import Ranks
 
@@ -32,10 +32,7 @@ class Head:
             weights=[table, norm, head],
             forward=lambda ops: ops.decoding and ops.sample(ops.embed(table), norm, head),
         )
-        kind = parse_device(options["device"])[0]
-        self.backend = Placement(Device(kind), "paddle" if kind == "cpu" else "cuda", "float32").open(
-            spec, None, Ranks()
-        )
+        self.backend = RolloutEngine(FAMILIES["llama"], **options)._placement.open(spec, None, Ranks())
         self.backend.acquire_weights()
         # The norm turns a one-hot row into 4 times that.
         values = [np.eye(vocab, ROWS, dtype=np.float32), np.ones(ROWS, np.float32), self.logits.T / 4]

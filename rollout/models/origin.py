@@ -50,7 +50,8 @@ def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[
     if eos_token_ids is None:
         generation = read_json(folder / "generation_config.json") if folder else {}
         generation_eos = getattr(generation_config, "eos_token_id", generation.get("eos_token_id"))
-        named = (raw.get("eos_token_id"), generation_eos, tokenizer_eos)
+        text_eos = (raw.get("text_config") or {}).get("eos_token_id")
+        named = (raw.get("eos_token_id"), text_eos, generation_eos, tokenizer_eos)
         # A library's default end token can lie outside a small vocabulary, where it is never drawn.
         ends = [token for ids in named for token in _ids(ids, "eos_token_id") if 0 <= token < config.vocab_size]
     else:

@@ -35,8 +35,8 @@ class Framework(Protocol):
     def to_numpy(self, tensor: Any) -> np.ndarray:
         """The tensor's values, from any device. bfloat16 becomes float32."""
 
-    def current_gpu(self) -> Device | None:
-        """The GPU that the trainer has selected, if this build of the framework has one."""
+    def current_device(self) -> Device | None:
+        """The accelerator that the trainer has selected, if this build of the framework has one."""
 
     def current_stream(self, ordinal: int) -> int:
         """The CUDA stream on which the trainer queues work for that GPU."""
@@ -83,6 +83,6 @@ def view(tensor: Any) -> TensorView:
 
 
 def host_view(tensor: Any) -> TensorView:
-    """`view` of the tensor, or of a copy on the host if it lies on a GPU."""
+    """`view` of the tensor, or of a copy on the host if it lies on an accelerator."""
     memory = view(tensor)
     return memory if memory.device == CPU else view(tensor.detach().cpu())

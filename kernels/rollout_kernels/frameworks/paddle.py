@@ -40,17 +40,26 @@ def view(tensor: Any) -> TensorView:
         raise TypeError("the tensor is sparse, not dense")
     if not tensor._is_initialized() and 0 not in tensor.shape:
         raise TypeError("the tensor has no storage: it is not initialised yet, or was freed by sharding or offloading")
+    if device := _beyond_dlpack(tensor.place):
+        dtype = str(tensor.dtype).rpartition(".")[2]
+        return TensorView(tensor.data_ptr(), tuple(tensor.shape), tuple(tensor.strides), dtype, device, tensor.detach())
     # Unlike `Tensor.__dlpack__`, this touches no stream: the reader orders itself after `current_stream`.
     return view_dlpack(to_dlpack(tensor.detach()))
+
+
+def _beyond_dlpack(place: Any) -> Device | None:
+    if place.is_xpu_place():
+        return Device("xpu", place.xpu_device_id())
+    return Device(place.custom_device_type(), place.custom_device_id()) if place.is_custom_place() else None
 
 
 def to_numpy(tensor: paddle.Tensor) -> np.ndarray:
     return (tensor.astype("float32") if tensor.dtype == paddle.bfloat16 else tensor).numpy()
 
 
-def current_gpu() -> Device | None:
+def current_device() -> Device | None:
     kind, _, ordinal = paddle.device.get_device().partition(":")
-    return Device(kind, int(ordinal)) if kind == "gpu" else None
+    return Device(kind, int(ordinal)) if ordinal.isdigit() else None
 
 
 def current_stream(ordinal: int) -> int:
@@ -59,12 +68,19 @@ def current_stream(ordinal: int) -> int:
 
 
 def empty_cache(ordinal: int) -> None:
-    if not (paddle.is_compiled_with_cuda() and paddle.device.cuda.memory_reserved(ordinal)):
+    if paddle.is_compiled_with_cuda():
+        empty_cache_of(Device("gpu", ordinal), paddle.device.cuda)
+
+
+def empty_cache_of(device: Device, allocator: Any) -> None:
+    """`allocator` is `paddle.device.cuda` or `paddle.device.xpu`."""
+    if not allocator.memory_reserved(device.ordinal):
         return
-    # Paddle empties the GPUs that this flag lists, by default all, and creates a context on each to do so.
-    selected = paddle.get_flags("FLAGS_selected_gpus")
-    paddle.set_flags({"FLAGS_selected_gpus": str(ordinal)})
+    # Paddle empties the cards that this flag lists, by default all, and creates a context on each GPU to do so.
+    flag = f"FLAGS_selected_{device.kind}s"
+    selected = paddle.get_flags(flag)
+    paddle.set_flags({flag: str(device.ordinal)})
     try:
-        paddle.device.cuda.empty_cache()
+        allocator.empty_cache()
     finally:
         paddle.set_flags(selected)

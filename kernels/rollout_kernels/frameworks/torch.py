@@ -58,7 +58,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def current_gpu() -> Device | None:
+def current_device() -> Device | None:
     if torch.version.cuda is None or not torch.cuda.device_count():
         return None
     # Selecting a GPU initialises CUDA, so until then it is the first one.

@@ -1,4 +1,4 @@
-"""All that differs between the host and an accelerator: memory, and who multiplies matrices.
+"""All that differs between devices: memory, and who multiplies matrices.
 
 Paddle creates tensors on the process's current device, which is the trainer's to choose. So the backend creates
 them only here, and elsewhere uses only ops that run where their inputs are.
@@ -6,6 +6,8 @@ them only here, and elsewhere uses only ops that run where their inputs are.
 
 import math
 import mmap
+import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,15 +24,16 @@ from rollout_kernels.frameworks import paddle as paddle_framework
 HEADROOM_BYTES = 1 << 30  # left free for a step's activations
 VECTOR_ROWS = 3  # up to here, a product for each row is quicker than one that first repacks the weights
 FEW_ROWS = 32  # up to here, OpenBLAS is quicker with the weights on the left, if the result is cheap to transpose
+XPU_VISIBILITY = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # in the launcher's order
 
 
-class Place:
+class Place(ABC):
     """An accelerator."""
 
     tile_bytes = 256 << 20  # attention and sampling work on about this much at a time
 
-    def __init__(self, place: Any, ordinal: int = 0) -> None:
-        self._place, self._ordinal = place, ordinal
+    def __init__(self, device: Device) -> None:
+        self._device, self._place = device, paddle.device._convert_to_place(str(device))
 
     def upload(self, array: np.ndarray) -> Tensor:
         return paddle.to_tensor(array, place=self._place)
@@ -42,20 +45,25 @@ class Place:
     def move(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._place)
 
+    def free_bytes(self) -> float | None:
+        """What the device could still give, in pieces. None if Paddle cannot tell."""
+        return None
+
     def has_room(self, size: int) -> bool:
-        # Paddle empties its own cache before it gives up, but a PyTorch trainer's is out of its reach.
-        for framework in imported_frameworks():
-            if framework is not paddle_framework:
-                framework.empty_cache(self._ordinal)
+        """Tries too, because free memory need not be in one piece."""
+        size += HEADROOM_BYTES
+        if (free := self.free_bytes()) is not None and size > free:
+            return False
         try:
-            self.empty([((size + HEADROOM_BYTES) // 4096, 1024)], "float32")
+            self.empty([(size // 4096, 1024)], "float32")
         except MemoryError:
             return False
+        self.give_back()  # or tensors would be carved from the trial's block, and keep all of it
         return True
 
+    @abstractmethod
     def give_back(self) -> None:
         """Pass freed memory on from Paddle's allocator to whoever needs it."""
-        paddle_framework.empty_cache(self._ordinal)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
@@ -76,11 +84,68 @@ class Place:
         return products.flatten(0, 1).gather(self.upload(wanted)).astype("float32")
 
 
+class Gpu(Place):
+    def free_bytes(self) -> float:
+        return math.inf  # trying tells, and counts what Paddle's allocator has cached
+
+    def has_room(self, size: int) -> bool:
+        # Paddle empties its own cache before it gives up, but a PyTorch trainer's is out of its reach.
+        for framework in imported_frameworks():
+            if framework is not paddle_framework:
+                framework.empty_cache(self._device.ordinal)
+        return super().has_room(size)
+
+    def give_back(self) -> None:
+        paddle_framework.empty_cache(self._device.ordinal)
+
+
+class Xpu(Place):
+    def free_bytes(self) -> int | None:
+        # The driver numbers all of the machine's cards, where Paddle numbers the visible ones. So `memory_used`,
+        # which passes Paddle's number on, reads another card when those are 4 to 7.
+        ordinal, core, xpu = self._device.ordinal, paddle.base.core, paddle.device.xpu
+        visible = next((os.environ[name] for name in XPU_VISIBILITY if name in os.environ), "all")
+        try:
+            card = ordinal if visible == "all" else int(visible.split(",")[ordinal])
+            total, used = core.get_xpu_device_total_memory(card), core.get_xpu_device_used_memory(card)
+        except (IndexError, ValueError, SystemError):
+            return None
+        if total < HEADROOM_BYTES:  # older builds count in MiB
+            return None
+        return total - used + xpu.memory_reserved(ordinal) - xpu.memory_allocated(ordinal)
+
+    def give_back(self) -> None:
+        paddle_framework.empty_cache_of(self._device, paddle.device.xpu)
+
+
+class PlugIn(Place):
+    """A CustomDevice, such as Enflame's GCU. When one is full Paddle gives up without emptying its cache, in which
+    the ever larger activations of a rollout leave ever more blocks. So it is emptied here."""
+
+    _reserved = 0  # when the cache was last emptied
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        if paddle.device.memory_reserved(self._device.ordinal) > self._reserved + HEADROOM_BYTES // 2:
+            self.give_back()
+        return super().upload(array)
+
+    def empty(self, shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Tensor]:
+        self.give_back()
+        try:
+            return super().empty(shapes, dtype)
+        except OSError as error:  # as Paddle reports any failure of a plug-in's
+            raise MemoryError(f"{self._device} could not allocate: {error}") from error
+
+    def give_back(self) -> None:
+        paddle.device.empty_cache()
+        self._reserved = paddle.device.memory_reserved(self._device.ordinal)
+
+
 class Host(Place):
     tile_bytes = 2 << 20  # stays in the cache, and is reused by malloc without page faults
 
     def __init__(self) -> None:
-        super().__init__(paddle.CPUPlace())
+        super().__init__(CPU)
 
     def empty(self, shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Tensor]:
         # A mapping goes back to the system when it is dropped, where malloc would keep it.
@@ -131,7 +196,7 @@ def _array(tensor: Any) -> np.ndarray:
     return np.from_dlpack(tensor)
 
 
-def open_place(device: Device, dtype: str) -> Place:
+def open_place(device: Device, dtype: str, max_memory: int | None = None) -> Place:
     if device == CPU:
         if dtype != "float32":
             raise ValueError(f"Paddle has no {dtype} arithmetic on the CPU: use dtype='float32'")
@@ -139,9 +204,16 @@ def open_place(device: Device, dtype: str) -> Place:
     # Paddle launches kernels on its current device, whichever one their inputs are on.
     if (current := paddle.device.get_device()) != str(device):
         raise ValueError(
-            f"the paddle backend runs on the CPU or on Paddle's current device, which is {current}, not {device}"
+            f"the paddle backend runs on the CPU or on Paddle's current device, which is {current}, not {device}: "
+            f"call paddle.device.set_device('{device}') first, in a build of Paddle that has that device"
         )
-    return Place(paddle.CUDAPlace(device.ordinal), device.ordinal)
+    place = Gpu(device) if device.kind == "gpu" else Xpu(device) if device.kind == "xpu" else PlugIn(device)
+    if max_memory is None and place.free_bytes() is None:
+        raise ValueError(
+            f"Paddle cannot read how much memory {device} has free: pass max_memory, the bytes that the weights and "
+            "the cache may take"
+        )
+    return place
 
 
 def free_host_bytes(root: Path = Path("/")) -> float:
