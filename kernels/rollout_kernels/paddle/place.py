@@ -45,6 +45,9 @@ class Place(ABC):
     def move(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._place)
 
+    def write_rows(self, target: Tensor, first: int, rows: Tensor) -> None:
+        target[first : first + rows.shape[0]] = rows
+
     def free_bytes(self) -> float | None:
         """What the device could still give, in pieces. None if Paddle cannot tell."""
         return None
@@ -135,6 +138,10 @@ class PlugIn(Place):
             return super().empty(shapes, dtype)
         except OSError as error:  # as Paddle reports any failure of a plug-in's
             raise MemoryError(f"{self._device} could not allocate: {error}") from error
+
+    def write_rows(self, target: Tensor, first: int, rows: Tensor) -> None:
+        # Enflame has no slice assignment in half precision, so Paddle would take all of `target` through the host.
+        target.scatter_(self.upload(np.arange(first, first + rows.shape[0], dtype=np.int32)), rows)
 
     def give_back(self) -> None:
         paddle.device.empty_cache()
