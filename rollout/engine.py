@@ -3,26 +3,33 @@
 import functools
 import os
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from rollout.checks import integer
-from rollout.errors import DeviceMemoryError, RolloutError, WeightsError
+from rollout.disaggregation.client import PrefillClient
+from rollout.disaggregation.prefiller import Prefiller
+from rollout.disaggregation.protocol import Identity, fixed_identity
+from rollout.disaggregation.scheduler import SplitScheduler
+from rollout.disaggregation.server import PrefillServer, Served
+from rollout.errors import DeviceMemoryError, PeerError, RolloutError, WeightsError
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
 from rollout.parallel.solo import SLEEP, Duties
 from rollout.parallel.start import join
 from rollout.placement import place
 from rollout.requests import Requests
-from rollout.results import Rollouts
+from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.scheduler import Scheduler
 from rollout.session import Session
 from rollout.stats import Stats
 from rollout.weights.updater import WeightUpdater
-from rollout_kernels.backend import Memory
+from rollout.weights.wire import Endpoint, Key
+from rollout_kernels.backend import Channel, Memory, Peer
 from rollout_kernels.batch import pages_for
 
 STATE_FORMAT = 1
@@ -53,12 +60,21 @@ class RolloutEngine:
         expert_parallel: int = 1,
         deep_ep: bool = True,
         group: Any = None,
+        prefill: str | Sequence[str] | None = None,
+        secret_key: Key = None,
+        peer_key: Key = None,
         timeout: float = 600,
     ) -> None:
+        if prefill is not None:
+            _check_alone("prefill=", tensor_parallel, expert_parallel)
+        self._endpoint = functools.partial(Endpoint, timeout=timeout, secret_key=secret_key, peer_key=peer_key)
+        endpoints = [self._endpoint(address) for address in _addresses(prefill)]
         self._team = team = join(model, tensor_parallel, expert_parallel, deep_ep, group, timeout)
         self._stats = Stats()
         self._without_weights: str | None = "none were given yet"
         self._in_phase = self._has_workspace = self._closed = False
+        self._fingerprint: str | None = None  # of the weights, once a peer has needed it
+        self._serving: tuple[PrefillServer, int, threading.Event] | None = None  # with its thread, and its end
         with team.starting():
             origin = read_model(model, tokenizer, eos_token_ids)
             config = origin.config
@@ -80,12 +96,16 @@ class RolloutEngine:
                 routing=decoder.routing,
             )
             max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page
-            spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
+            self._spec = spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
             if max_memory is not None:
                 max_memory = integer("max_memory", max_memory, RolloutError, 1)
             self._backend = self._placement.open(spec, max_memory, team.ranks)
             self._updater = WeightUpdater(decoder, self._backend)
-            self._scheduler = scheduler = Scheduler(self._backend, spec, self._stats, team)
+            self._fixed_identity = functools.cache(functools.partial(fixed_identity, config, spec, self.backend))
+            self._clients = [PrefillClient(endpoint, spec, self._transport()) for endpoint in endpoints]
+            parts = self._backend, spec, self._stats, team
+            scheduler = SplitScheduler(*parts, self._clients, self._identity) if endpoints else Scheduler(*parts)
+            self._scheduler = scheduler
             settings = {"model": config, "backend": self.backend, "dtype": self.dtype, "quantization": quantization}
             settings |= {name: getattr(requests, name) for name in ("vocab_limit", "max_model_len", "eos_token_ids")}
             duties = Duties(self._wake, scheduler.serve, scheduler.drain, self._release)
@@ -143,7 +163,7 @@ class RolloutEngine:
             self._scheduler.suspend()
             self._backend.acquire_weights()
             self._team.barrier("checking weights")
-            self._without_weights = "the last update failed"
+            self._without_weights, self._fingerprint = "the last update failed", None
 
         try:
             with self._team.all_or_none(runs_callers_code=True):
@@ -182,15 +202,21 @@ class RolloutEngine:
         from tqdm import tqdm
 
         self._check_weights()
-        calls = self._requests.calls
+        calls, samples = self._requests.calls, []
         try:
             with self.session() as session:
                 session.submit(prompts, params, attention_mask=attention_mask, tags=tags)
-                samples = list(tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None))
+                try:
+                    for sample in tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None):
+                        samples.append(sample)
+                except PeerError as error:
+                    if self._clients:  # the samples can go on, so their random numbers stay used
+                        error.samples, calls = _in_order([*samples, *session.abort()]), self._requests.calls
+                    raise
         except BaseException:
             self._requests.calls = calls  # or a rank whose own prompts were accepted would be one ahead
             raise
-        return Rollouts(sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index)))
+        return _in_order(samples)
 
     def session(self) -> Session:
         """A context manager in which prompts are submitted at any time. Leaving it drops what is still pending."""
@@ -210,6 +236,8 @@ class RolloutEngine:
                 if not keep_weights:
                     self._without_weights = self._without_weights or "sleep() dropped them"
                 self._release()
+        for client in self._clients:
+            client.end_phase()
         self._stats.sleep_seconds += time.perf_counter() - start
 
     @contextmanager
@@ -221,6 +249,46 @@ class RolloutEngine:
             yield self
         finally:
             self.sleep()
+
+    def serve_prefill(
+        self,
+        address: str,
+        *,
+        keep_weights: bool = True,
+        partial: bool = False,
+        layout: str | None = None,
+        ignore: Sequence[str] = (),
+    ) -> None:
+        """Prefill for engines built with `prefill=address`, until `close` is called from a thread or signal handler.
+
+        Calls `sleep(keep_weights)` once they all sleep. What `send_weights(source, address)` sends goes to
+        `update_weights`, with the other options.
+        """
+        self._check_open()
+        _check_alone("serve_prefill", self._team.ranks.tensor.size, self._team.ranks.expert.size)
+        if self._clients or self._serving:
+            raise RolloutError("an engine that was built with prefill=, or is serving already, cannot serve_prefill")
+        self._scheduler.suspend()  # the cache is the server's from here on
+        served = Served(
+            self._spec,
+            self._transport(),
+            self._identity,
+            functools.partial(Prefiller, self._backend, self._spec, self._stats),
+            self._advance,
+            functools.partial(self.update_weights, partial=partial, layout=layout, ignore=ignore),
+            functools.partial(self.sleep, keep_weights),
+        )
+        server, ended = PrefillServer(self._endpoint(address), served), threading.Event()
+        self._serving = server, threading.get_ident(), ended
+        try:
+            server.run()
+        finally:
+            try:
+                if server.stopped.is_set():
+                    self._close()
+            finally:
+                self._serving = None
+                ended.set()
 
     def memory(self) -> Memory:
         return self._backend.memory()
@@ -247,6 +315,15 @@ class RolloutEngine:
 
     def close(self) -> None:
         """Free everything, graphs included. The engine cannot be used again."""
+        if serving := self._serving:  # the serving thread closes it, when it has left its step
+            server, thread, ended = serving
+            server.stopped.set()
+            if thread != threading.get_ident():
+                ended.wait()
+        else:
+            self._close()
+
+    def _close(self) -> None:
         if self._closed:
             return
         try:
@@ -254,6 +331,8 @@ class RolloutEngine:
         finally:
             self._closed = True
             try:
+                for client in self._clients:
+                    client.close()
                 self._backend.close()
             finally:
                 self._team.close()
@@ -290,6 +369,17 @@ class RolloutEngine:
         self._in_phase = self._has_workspace = False
         self._backend.release(keep_weights=not self._without_weights)
 
+    def _transport(self) -> Callable[[Peer, bool], Channel]:
+        try:
+            return self._backend.transport()
+        except ImportError as error:
+            raise RolloutError(f"the {self.backend} backend cannot move pages between engines: {error}") from error
+
+    def _identity(self) -> Identity:
+        self._check_weights()
+        self._fingerprint = self._fingerprint or self._backend.fingerprint()[:32]
+        return self._fixed_identity() | {"weights": self._fingerprint}
+
     def _note_peak(self) -> None:
         # Memory only grows within a phase.
         self._stats.peak_memory_bytes = max(self._stats.peak_memory_bytes, self.memory().total)
@@ -302,3 +392,19 @@ class RolloutEngine:
         self._check_open()
         if self._without_weights:
             raise WeightsError(f"the engine has no weights ({self._without_weights}): call update_weights")
+
+
+def _in_order(samples: list[Sample]) -> Rollouts:
+    return Rollouts(sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index)))
+
+
+def _addresses(prefill: Any) -> Sequence[Any]:
+    if prefill is None:
+        return []
+    return prefill if isinstance(prefill, list | tuple) and prefill else [prefill]
+
+
+def _check_alone(feature: str, tensor_parallel: int, expert_parallel: int) -> None:
+    for name, size in (("tensor_parallel", tensor_parallel), ("expert_parallel", expert_parallel)):
+        if size != 1:
+            raise RolloutError(f"{feature} needs engines of one rank each, not {name}={size}")

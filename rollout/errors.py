@@ -1,5 +1,10 @@
 """The errors that the engine raises."""
 
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rollout.results import Rollouts
+
 
 class RolloutError(Exception):
     """The base of all of them. Raised itself for a model or an option that the engine cannot run."""
@@ -19,3 +24,5 @@ class DeviceMemoryError(RolloutError):
 
 class PeerError(RolloutError):
     """Another process failed or did not answer in time."""
+
+    samples: "Rollouts | None" = None  # if `generate` lost a prefill engine: all of the call's, finished or not

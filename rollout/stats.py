@@ -14,6 +14,7 @@ class Stats:
     samples: int = 0
     generated_tokens: int = 0
     prefill_tokens: int = 0  # computed, again after a preemption too
+    remote_prefill_tokens: int = 0  # whose pages came from a prefill engine
     prefix_hit_tokens: int = 0  # prompt tokens that a sample found in the cache
     preemptions: int = 0
     peak_memory_bytes: int = 0

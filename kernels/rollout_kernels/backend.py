@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from rollout_kernels.batch import Batch, Drawn
+import numpy as np
+
+from rollout_kernels.batch import Batch, Drawn, Ints
 from rollout_kernels.copies import Copy
 
 
@@ -29,6 +31,48 @@ class Memory:
         return self.weights + self.kv + self.expert_buffers + self.workspace
 
 
+class Peer(Protocol):
+    """Host messages to and from another engine. Every method raises if that engine is gone or silent."""
+
+    timeout: float
+
+    def tell(self, message: Any) -> None:
+        """Send a JSON value."""
+
+    def listen(self) -> Any: ...
+
+    def send_array(self, array: np.ndarray) -> None: ...
+
+    def fill(self, array: np.ndarray) -> None:
+        """With the bytes of the next array sent."""
+
+    def check(self) -> None:
+        """Never waits."""
+
+
+class Channel(Protocol):
+    """Carries pages one way, from one engine's cache to another's. Both make the same calls, each with its own pages.
+
+    `receive` and `finish` may run on another thread, while the backend runs steps that do not use those pages.
+    """
+
+    def follow(self) -> None:
+        """Have later transfers wait for the work that the backend has queued so far."""
+
+    def send(self, layer: int, pages: Ints) -> None: ...
+
+    def receive(self, layer: int, pages: Ints) -> None: ...
+
+    def finish(self) -> None:
+        """Wait for the transfers so far."""
+
+    def store(self) -> None:
+        """On the backend's thread. Pages that were received and finished are in the cache afterwards."""
+
+    def close(self) -> None:
+        """Needs nothing from the other engine. Afterwards nothing more is written to the cache."""
+
+
 class Backend(Protocol):
     """Runs one model on one device. Built as `Backend(spec, device, max_memory, ranks)`, holding no device memory.
 
@@ -49,6 +93,12 @@ class Backend(Protocol):
         Verifying copies run last. Returns, once the tensors are no longer needed, the copies that failed: those
         with a value that is not finite after the cast, and verifying ones that differ.
         """
+
+    def fingerprint(self) -> str:
+        """A hash of the weights as they are stored."""
+
+    def transport(self) -> Callable[[Peer, bool], Channel]:
+        """What opens a channel with a peer, as the sender or not. Raises `ImportError` if its library cannot load."""
 
     def acquire_workspace(self) -> None:
         """Take what `run` needs besides weights and pages, unless it is held already."""

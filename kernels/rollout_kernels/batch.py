@@ -7,10 +7,13 @@ Its own tokens start on a new page, so the rest of the prompt's last page is a *
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from rollout_kernels.vision import Visuals
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -75,6 +78,7 @@ class Vote(NamedTuple):
     any_decoding: bool
     any_prefilling: bool
     runs_last_layer: bool
+    any_images: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,7 @@ class Batch:
     vote: Vote | None = None  # with expert parallelism only
     routes: NDArray[np.int16] | None = None  # [tokens, layers with experts, top-k], for the backend to fill in
     on_cached: Callable[[int], None] | None = None  # prefill only: called once a layer's cache writes are queued
+    visuals: "Visuals | None" = None  # even a decode step has them, if a prompt ends with an image
 
     @property
     def runs_last_layer(self) -> bool:

@@ -2,10 +2,12 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rollout.images import PromptImages
 from rollout.sampling import SamplingParams
 from rollout.stop_strings import StopStrings
 from rollout_kernels.batch import Ints
@@ -39,10 +41,16 @@ class Group:
     pages: list[int] = field(default_factory=list)  # the prefix's, while any of its samples is seated
     seated: int = 0
     resumed: bool = False  # the prompt was a sample
+    images: PromptImages | None = None
 
     @property
     def prefix(self) -> Ints:
         return self.prompt_ids[:-1]
+
+    @cached_property
+    def cache_keys(self) -> np.ndarray:
+        """What the cache knows the prompt's tokens by: their ids, and an image's pixels."""
+        return self.images.cache_keys(self.prompt_ids) if self.images else self.prompt_ids.astype(np.int64)
 
 
 @dataclass(eq=False)
@@ -57,6 +65,15 @@ class Job:
     stop_reason: int | str | None = None
     finish_reason: str | None = None  # a sample's, or "broken" if its logits were not finite
 
+    @property
+    def root(self) -> int:
+        """Of its prefixes. Pages computed without recording their routing cannot serve a job that wants it."""
+        return -1 if self.routes is None else -2
+
     def inputs(self) -> Ints:
         """The tokens that go in its own pages. The last is the next one to decode from."""
         return np.concatenate([self.group.prompt_ids[-1:], self.tokens["id"]])
+
+    def computed_keys(self) -> np.ndarray:
+        """The `cache_keys` of all its tokens but the next one to decode from."""
+        return np.concatenate([self.group.cache_keys, self.tokens["id"]])[:-1]

@@ -2,15 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Protocol
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, Protocol
 
 from rollout.errors import DeviceMemoryError
 from rollout.scheduling.jobs import Group, Job
 from rollout.scheduling.pages import PagePool, Parked
-from rollout.scheduling.seats import Run, Seats
+from rollout.scheduling.seats import Run, Seats, in_steps
 from rollout.stats import Stats
 from rollout_kernels.backend import Backend
 from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Vote, pages_for
@@ -28,6 +26,13 @@ class Lockstep(Protocol):
 
     def fewest_pages(self, pages: int) -> int:
         """On any rank of the tensor shard."""
+
+
+class Uncached(NamedTuple):
+    """What is left to prefill for a job that has sat down."""
+
+    prefix: Run
+    own: Run
 
 
 class Scheduler:
@@ -52,21 +57,17 @@ class Scheduler:
 
     def step(self) -> None:
         """Admit and prefill whatever fits, then queue one decode step. Ended jobs go to their outboxes."""
-        self._clock = time.perf_counter()
+        self._clock, self._fresh = time.perf_counter(), False
         self._pool.thrifty = not self._samples_come_back  # a turn that waits for its tool will need its pages
         try:
-            self._admit()
-            if self._make_room():
-                self._launch(self._seats.decode_batch())
-            elif self._running:
-                self._collect()
+            self._step()
         except BaseException:
             self.forget_cache()
             raise
 
     def serve(self, vote: Vote) -> None:
         """Queue a step with no tokens, in which this rank's experts work for the others."""
-        self._clock = time.perf_counter()
+        self._clock, self._fresh = time.perf_counter(), False
         self._queue(self._seats.empty_batch(vote))
 
     def drain(self) -> None:
@@ -86,12 +87,14 @@ class Scheduler:
         """Put every running job back in the queue, whole, and forget all that was computed from the weights."""
         try:
             self.drain()
-            self._requeue(list(self._seats.jobs))
+            self._requeue(self._started())
         finally:
             self.forget_cache()
 
     def forget_cache(self) -> None:
         """Safe at any point. A job that is still seated starts again from its last saved token, with the same draws."""
+        if self._fresh:
+            return
         unfinished = [job for job in [*self._seats.jobs.values(), *self._waiting] if job.finish_reason is None]
         for job in unfinished:
             job.group.pages, job.group.seated = [], 0
@@ -103,71 +106,85 @@ class Scheduler:
         self._pool = PagePool(lambda pages: lockstep.fewest_pages(backend.grow_cache(pages)), limits.page_bytes)
         self._seats = Seats(limits.seats, self._spec)
         self._running: deque[tuple[Batch, Callable[[], Drawn | None]]] = deque()
-        self._admission_delay = 0
+        self._admission_delay, self._fresh = 0, True
+
+    def _step(self) -> None:
+        self._admit()
+        if self._make_room():
+            self._launch(self._seats.decode_batch())
+        elif self._running:
+            self._collect()
 
     def _admit(self) -> None:
         self._admission_delay -= 1
         if not self._waiting or (self._admission_delay > 0 and self._seats.jobs):
             return
-        chunk: list[Run] = []
-        room = self._backend.limits.prefill_tokens
+        self._prefill(self._seat_waiting())
+        if self._waiting:
+            self._admission_delay = ADMISSION_INTERVAL
+            if not self._seats.jobs:
+                raise too_large(self._waiting[0], self._pool)
+
+    def _seat_waiting(self) -> Iterator[Uncached]:
+        """Lazily, so that the first prefill step runs while the others sit down."""
         spare = self._seats.pages_wanted(HORIZON)
         while self._waiting and self._seats.vacant:
             job = self._waiting[0]
             done = len(job.tokens)
             spare += pages_for(min(done + HORIZON, job.budget)) - pages_for(done)
-            runs = self._seat(job, spare if self._seats.jobs else 0)
-            if runs is None:
-                break
+            uncached = self._seat(job, spare if self._seats.jobs else 0)
+            if uncached is None:
+                return
             self._waiting.popleft()
-            for run in runs:
-                while len(run.token_ids):
-                    part, run = run.split(room)
-                    chunk.append(part)
-                    room -= len(part.token_ids)
-                    if not room:
-                        self._launch(self._seats.prefill_batch(chunk))
-                        chunk, room = [], self._backend.limits.prefill_tokens
-        if chunk:
-            self._launch(self._seats.prefill_batch(chunk))
-        if self._waiting:
-            self._admission_delay = ADMISSION_INTERVAL
-            if not self._seats.jobs:
-                raise self._too_large(self._waiting[0])
+            yield uncached
 
-    def _seat(self, job: Job, spare: int) -> list[Run] | None:
-        """Give a job a seat and pages, if there is room. Returns what is left to prefill."""
+    def _prefill(self, seated: Iterable[Uncached]) -> None:
+        self._compute(run for uncached in seated for run in self._start(uncached))
+
+    def _start(self, uncached: Uncached) -> Uncached:
+        self._seats.start(uncached.own.seat)
+        return uncached
+
+    def _compute(self, runs: Iterable[Run]) -> None:
+        for step in in_steps(runs, self._backend.limits.prefill_tokens):
+            self._launch(self._seats.prefill_batch(step))
+
+    def _seat(self, job: Job, spare: int) -> Uncached | None:
+        """Give a job a seat and pages, if there is room."""
         group, prefix, done = job.group, job.group.prefix, len(job.tokens)
-        root, inputs = _root(job), job.inputs()[:-1]
+        root, inputs = job.root, job.inputs()[:-1]
         if not group.seated:
-            group.pages = self._pool.hold_cached(root, prefix)
+            group.pages = self._pool.hold_cached(root, group.cache_keys[:-1])
         cached = min(len(group.pages) * PAGE_SIZE, len(prefix))
-        parked = self._pool.claim(job.key, root, np.concatenate([prefix, inputs])) if done else None
+        parked = self._pool.claim(job.key, root, job.computed_keys()) if done else None
         own, kept = (parked.pages, len(parked.token_ids) - len(prefix)) if parked else ([], 0)
         if not self._pool.reserve(pages_for(len(prefix)) - len(group.pages) + pages_for(done + 1) - len(own), spare):
             self._let_go_if_unused(group)
             if parked:
                 self._pool.park(job.key, parked)
             return None
-        self._pool.hold_rest(root, prefix, group.pages)
+        self._pool.hold_rest(root, group.cache_keys[:-1], group.pages)
         group.seated += 1
         seat = self._seats.sit(job, own + self._pool.take(pages_for(done) - len(own)))
         self._stats.prefix_hit_tokens += cached + kept
         rest = Run(seat, inputs[kept:], len(prefix) + kept, len(group.pages) * PAGE_SIZE + kept)
-        return [Run(seat, prefix[cached:], cached, cached), rest]
+        return Uncached(Run(seat, prefix[cached:], cached, cached), rest)
 
     def _make_room(self) -> bool:
         """Give a page to each sample that has filled its last, preempting the latest arrivals if need be."""
         while not self._pool.reserve(len(short := self._seats.short_of_a_page())):
-            if self._running:
-                self.drain()  # samples may have ended, and a preempted one must not have a step under way
-            else:
-                self._requeue([int(self._seats.decoding[-1])])
-                self._stats.preemptions += 1
-                self._admission_delay = ADMISSION_INTERVAL
+            self._free_pages()
         if len(short):
             self._seats.add_pages(short, self._pool.take(len(short)))
         return len(self._seats.decoding) > 0
+
+    def _free_pages(self) -> None:
+        if self._running:
+            self.drain()  # samples may have ended, and a preempted one must not have a step under way
+        else:
+            self._requeue([int(self._seats.decoding[-1])])
+            self._stats.preemptions += 1
+            self._admission_delay = ADMISSION_INTERVAL
 
     def _launch(self, batch: Batch) -> None:
         self._queue(self._lockstep.vote(batch))
@@ -195,6 +212,9 @@ class Scheduler:
             for job in self._unseat(ended):
                 job.group.outbox.append(job)
 
+    def _started(self) -> list[int]:
+        return list(self._seats.jobs)
+
     def _requeue(self, seats: list[int]) -> None:
         self._waiting.extendleft(reversed(self._unseat(seats)))
 
@@ -202,8 +222,7 @@ class Scheduler:
         jobs = []
         for job, own_pages in self._seats.leave(seats):
             used = pages_for(len(job.tokens))
-            computed = np.concatenate([job.group.prefix, job.inputs()[:-1]])
-            self._pool.park(job.key, Parked(_root(job), computed, own_pages[:used]))
+            self._pool.park(job.key, Parked(job.root, job.computed_keys(), own_pages[:used]))
             self._pool.give_back(own_pages[used:])
             job.group.seated -= 1
             self._let_go_if_unused(job.group)
@@ -215,14 +234,10 @@ class Scheduler:
             self._pool.let_go(group.pages)
             group.pages = []
 
-    def _too_large(self, job: Job) -> DeviceMemoryError:
-        tokens = len(job.group.prompt_ids) + len(job.tokens)
-        return DeviceMemoryError(
-            f"prompt {job.group.prompt_index} needs cache for {tokens} tokens, but there is memory for only "
-            f"{self._pool.capacity * PAGE_SIZE}: free some on the device, or raise max_memory"
-        )
 
-
-def _root(job: Job) -> int:
-    """Pages that were computed without recording their routing cannot serve a job that wants it."""
-    return -1 if job.routes is None else -2
+def too_large(job: Job, pool: PagePool) -> DeviceMemoryError:
+    tokens = len(job.group.prompt_ids) + len(job.tokens)
+    return DeviceMemoryError(
+        f"prompt {job.group.prompt_index} needs cache for {tokens} tokens, but there is memory for only "
+        f"{pool.capacity * PAGE_SIZE}: free some on the device, or raise max_memory"
+    )

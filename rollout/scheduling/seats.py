@@ -1,5 +1,6 @@
 """The running samples, as arrays by seat, and the batches that are made from them."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,21 @@ class Run(NamedTuple):
     def split(self, count: int) -> tuple["Run", "Run"]:
         rest = Run(self.seat, self.token_ids[count:], self.position + count, self.slot + count)
         return self._replace(token_ids=self.token_ids[:count]), rest
+
+
+def in_steps(runs: Iterable[Run], tokens: int) -> Iterator[list[Run]]:
+    """Cut into steps of that many tokens, except for the last."""
+    step, room = [], tokens
+    for run in runs:
+        while len(run.token_ids):
+            part, run = run.split(room)
+            step.append(part)
+            room -= len(part.token_ids)
+            if not room:
+                yield step
+                step, room = [], tokens
+    if step:
+        yield step
 
 
 class Seats:
@@ -77,7 +93,6 @@ class Seats:
             self._rule_starts, self._id_lists, self._watched, self._closers[:] = {}, _NONE, set(), False
         seat = self.vacant.pop()
         self.jobs[seat] = job
-        self._arrivals.append(seat)
         group, params = job.group, job.group.params
         pages = group.pages + own_pages
         self._page_table[seat, : len(pages)] = pages
@@ -93,6 +108,15 @@ class Seats:
             self._watched.add(group.stop_strings.strings)
             self._closers |= group.stop_strings.closers
         return seat
+
+    def start(self, seat: int) -> None:
+        """It joins the decode steps. Its prefill must be queued before the next."""
+        self._arrivals.append(seat)
+
+    def note_routes(self, pages: Ints, routes: np.ndarray) -> None:
+        """Those of the first slots of these pages, which no step here computed."""
+        slots = np.arange(len(routes), dtype=np.int32)
+        self._routes.write(pages[slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE, routes)
 
     def leave(self, seats: list[int]) -> list[tuple[Job, list[int]]]:
         """Each seat's job, with its tokens brought up to date, and its own pages."""
@@ -124,9 +148,10 @@ class Seats:
         self._changed.append(seats * self._page_table.shape[1] + columns)
 
     def pages_wanted(self, horizon: int) -> int:
-        """How many more pages the running samples can need in that many steps."""
-        planned = self._planned[self.decoding]
-        return int((pages_for(np.minimum(planned + horizon, self._budget[self.decoding])) - pages_for(planned)).sum())
+        """How many more pages the seated samples can need in that many steps."""
+        seats = np.fromiter(self.jobs, np.int32)
+        planned = self._planned[seats]
+        return int((pages_for(np.minimum(planned + horizon, self._budget[seats])) - pages_for(planned)).sum())
 
     def prefill_batch(self, runs: list[Run]) -> Batch:
         seat, position, slot, count = np.array([(r.seat, r.position, r.slot, len(r.token_ids)) for r in runs], "i4").T

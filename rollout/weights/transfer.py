@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,13 @@ from rollout.weights import wire
 from rollout.weights.checkpoint import open_checkpoint
 from rollout.weights.planner import LAYOUTS
 from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, is_model
+from rollout.weights.wire import Key
 from rollout_kernels.copies import Adapted, parts_of
 from rollout_kernels.frameworks import host_view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
 
 FORMAT = 1
 NEXT, BYTES, END, DONE = "next", "bytes", "end", "done"
-
-Key = str | bytes | None
 
 
 def send_weights(
@@ -53,7 +52,7 @@ def send_weights(
 
 def receive_weights(address: str, *, timeout: float = 600, secret_key: Key = None, peer_key: Key = None) -> "Receiver":
     """A source for `update_weights`, which listens at `address` for one `send_weights` each time that it is given."""
-    return Receiver(wire.Endpoint(address, timeout, secret_key, peer_key))
+    return Receiver(partial(wire.connected, wire.Endpoint(address, timeout, secret_key, peer_key), receiving=True))
 
 
 def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterable[tuple[Entry, Any]]]:
@@ -70,23 +69,18 @@ def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterab
 
 def _send_bytes(link: wire.Link, tensor: Any) -> None:
     memory = host_view(tensor)
-    for chunk in _chunks(np.ascontiguousarray(memory.numpy())):
+    for chunk in wire.chunks(np.ascontiguousarray(memory.numpy())):
         link.ask(chunk)
 
 
-def _chunks(array: np.ndarray) -> Iterator[memoryview]:
-    flat = array.reshape(-1).view(np.uint8).data
-    return (flat[start : start + wire.MESSAGE_BYTES] for start in range(0, len(flat), wire.MESSAGE_BYTES))
-
-
 class Receiver:
-    def __init__(self, endpoint: wire.Endpoint) -> None:
-        self._endpoint = endpoint
+    def __init__(self, meet: Callable[[], AbstractContextManager[wire.Link]]) -> None:
+        self._meet = meet
 
     @contextmanager
     def accept(self) -> Iterator["Delivery"]:
         """The sender learns how the block ended."""
-        with wire.connected(self._endpoint, receiving=True) as link:
+        with self._meet() as link:
             yield Delivery(link)
             link.say_last(DONE)
 
@@ -137,6 +131,7 @@ class Delivery:
 
     def _array(self, entry: Entry) -> np.ndarray:
         array = np.empty(entry.shape, numpy_dtype(entry.dtype))
-        for chunk in _chunks(array):
-            chunk[:] = self._link.ask_for_bytes(BYTES, len(chunk))
+        for chunk in wire.chunks(array):
+            self._link.tell(BYTES)
+            self._link.fill_chunk(chunk)
         return array

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from rollout_kernels.backend import Limits, Memory
+from rollout_kernels.backend import Channel, Limits, Memory, Peer
 from rollout_kernels.batch import PAGE_SIZE, Batch, Drawn, Ints, Vote
 from rollout_kernels.copies import Copy
 from rollout_kernels.cuda import driver
 from rollout_kernels.cuda.buffers import PAGE_UPDATES, SEATS, Cache, Weights, Workspace
+from rollout_kernels.cuda.fingerprint import fingerprint
 from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.kernels.rows import scatter
 from rollout_kernels.cuda.links import Links
@@ -62,6 +63,20 @@ class CudaBackend:
     def write_weights(self, tensors: Sequence[Any], copies: Sequence[Copy]) -> list[Copy]:
         with self._gpu.runtime.active():
             return self._gpu.writer.write(tensors, copies)
+
+    def fingerprint(self) -> str:
+        gpu = self._gpu
+        with gpu.runtime.active():
+            stored = [(p, int(np.prod(w.shape)) * ITEM_BYTES[p.dtype]) for w, p in gpu.weights.pointers.items()]
+            return fingerprint(gpu.runtime, gpu.memory, gpu.writer.tables, stored)
+
+    def transport(self) -> Callable[[Peer, bool], Channel]:
+        from rollout_kernels.cuda import channel, nccl
+
+        nccl.load()
+        spec, device = self._arguments[:2]
+        page_bytes = self.limits.page_bytes // spec.layers
+        return lambda *ends: channel.NcclChannel(self._gpu.runtime, device.ordinal, self._gpu.cache, page_bytes, *ends)
 
     def acquire_workspace(self) -> None:
         with self._gpu.runtime.active():

@@ -83,6 +83,7 @@ class DriverRuntime:
     def __init__(self, ordinal: int, chip: Chip) -> None:
         self.chip = chip
         self.timeout: float | None = None
+        self.watch: Callable[[], None] | None = None
         self.aborts: list[Callable[[], None]] = []
         self._ordinal = ordinal
         self._lease = ExitStack()
@@ -213,6 +214,8 @@ class DriverRuntime:
                     # Aborting waits for graphs that hold the communicator, so it goes on in the background.
                     threading.Thread(target=self._abort, daemon=True).start()
                     raise TimeoutError(f"a step has waited {self.timeout} s for the other ranks")
+                if self.watch:
+                    self.watch()
                 time.sleep(2e-5)
             check(cu.cuEventSynchronize(event))
             check(cu.cuEventDestroy(event))

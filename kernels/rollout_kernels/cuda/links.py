@@ -53,9 +53,10 @@ class Links:
         return NcclExchange(self._runtime, self._communicator(peers, shard, work), space, spec.hidden_size)
 
     def _communicator(self, peers: Peers, shard: Shard, work: Workspace) -> "Communicator":
-        from rollout_kernels.cuda.nccl import Communicator
+        from rollout_kernels.cuda.nccl import Communicator, new_identity
 
-        communicator = Communicator(self._runtime, peers, shard)
+        offers = peers.gather(new_identity() if shard.place == 0 else None)
+        communicator = Communicator(self._runtime, offers[peers.rank - shard.place], shard, peers.timeout)
         self._runtime.aborts.append(communicator.abort)
         # NCCL connects on first use, which is better done outside a graph.
         self._runtime.run([communicator.all_reduce(work.residual, 1)])

@@ -1,8 +1,6 @@
 """NCCL communicators of the engine's own, on its stream, so that the trainer's are never touched."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from nccl.bindings import nccl
@@ -10,40 +8,68 @@ from nccl.bindings import nccl
 from rollout_kernels.cuda.buffers import ExpertSpace
 from rollout_kernels.cuda.experts import HeldExperts, Routed
 from rollout_kernels.cuda.runtime import Call, Pointer, Program, Runtime
-from rollout_kernels.ranks import Peers, Shard
+from rollout_kernels.frameworks.groups import within
+from rollout_kernels.ranks import Shard
 
-_TYPES = {"int64": 4, "float16": 6, "float32": 7, "bfloat16": 9}  # ncclDataType_t
+_TYPES = {"int32": 2, "int64": 4, "float16": 6, "float32": 7, "bfloat16": 9}  # ncclDataType_t
 _SUM = 0
 
 
-class Communicator:
-    """Among the ranks of one shard. Building it is collective over all `peers`."""
+def load() -> None:
+    """The bindings look for the library only when they are first called."""
+    try:
+        nccl.get_version()
+    except Exception as error:
+        raise ImportError(f"NCCL's library did not load: {error}") from error
 
-    def __init__(self, runtime: Runtime, peers: Peers, shard: Shard) -> None:
+
+def new_identity() -> str:
+    """Of a communicator. One of its ranks makes it, and tells the others."""
+    return bytes(nccl.get_unique_id()).hex()
+
+
+def connecting(runtime: Runtime, timeout: float, call: Callable[[], Any]) -> Any:
+    """For a call that would wait for ever if a rank died meanwhile."""
+
+    def on_the_gpu() -> Any:
+        with runtime.active():
+            return call()
+
+    try:
+        return within(timeout, on_the_gpu)
+    except TimeoutError:
+        raise TimeoutError(f"NCCL did not connect within {timeout:g} s") from None
+    except ConnectionError as error:
+        raise ConnectionError(f"NCCL could not connect: {error.__cause__}") from error.__cause__
+
+
+class Communicator:
+    """Among the ranks of one shard, which all build it with the same identity."""
+
+    def __init__(self, runtime: Runtime, identity: str, shard: Shard, timeout: float) -> None:
         self.shard = shard
         self._stream = runtime.stream
-        offers = peers.gather(bytes(nccl.get_unique_id()).hex() if shard.place == 0 else None)
-        identity = nccl.UniqueId.from_buffer(bytes.fromhex(offers[peers.rank - shard.place]))
-        joined: Future[Any] = Future()
 
-        def join() -> None:  # on a thread, because it waits for ever if a rank dies meanwhile
-            try:
-                with runtime.active():
-                    joined.set_result(nccl.comm_init_rank(shard.size, identity.ptr, shard.place))
-            except nccl.NCCLError as error:
-                joined.set_exception(ConnectionError(f"NCCL could not connect the ranks: {error}"))
+        def join() -> Any:
+            unique = nccl.UniqueId.from_buffer(bytes.fromhex(identity))
+            return nccl.comm_init_rank(shard.size, unique.ptr, shard.place)
 
-        threading.Thread(target=join, daemon=True).start()
-        self._handle = joined.result(peers.timeout)
+        self._handle = connecting(runtime, timeout, join)
+
+    def send(self, values: Pointer, count: int, rank: int) -> Call:
+        return self._call(nccl.send, [values], count, rank)
+
+    def receive(self, out: Pointer, count: int, rank: int) -> Call:
+        return self._call(nccl.recv, [out], count, rank)
 
     def all_reduce(self, values: Pointer, count: int) -> Call:
-        return self._call(nccl.all_reduce, values, values, count, _SUM)
+        return self._call(nccl.all_reduce, [values, values], count, _SUM)
 
     def all_gather(self, out: Pointer, values: Pointer, count: int) -> Call:
-        return self._call(nccl.all_gather, out, values, count)
+        return self._call(nccl.all_gather, [values, out], count)
 
     def reduce_scatter(self, out: Pointer, values: Pointer, count: int) -> Call:
-        return self._call(nccl.reduce_scatter, out, values, count, _SUM)
+        return self._call(nccl.reduce_scatter, [values, out], count, _SUM)
 
     def abort(self) -> None:
         """Ends its kernels too. Unlike an orderly close, it needs nothing from the other ranks."""
@@ -51,12 +77,14 @@ class Communicator:
         if handle is not None:
             nccl.comm_abort(handle)
 
-    def _call(self, collective: Callable[..., None], out: Pointer, values: Pointer, count: int, *op: int) -> Call:
+    def _call(self, function: Callable[..., None], buffers: list[Pointer], count: int, *more: int) -> Call:
+        arguments = *(buffer.address for buffer in buffers), count, _TYPES[buffers[0].dtype], *more
+
         def action() -> None:
             if self._handle is None:
                 raise ConnectionError("the ranks have lost each other")
             try:
-                collective(values.address, out.address, count, _TYPES[values.dtype], *op, self._handle, self._stream)
+                function(*arguments, self._handle, self._stream)
             except nccl.NCCLError as error:
                 raise ConnectionError(f"NCCL failed: {error}") from error
 
@@ -86,3 +114,9 @@ class NcclExchange:
 
     def graph(self, rows: int, program: Program) -> Callable[[], None]:
         return self._runtime.capture(program)
+
+    def acquire(self) -> None:
+        pass
+
+    def release(self) -> None:
+        pass

@@ -83,6 +83,7 @@ class Runtime(Protocol):
     chip: Chip
     stream: int
     timeout: float | None  # on every wait, if the queued work depends on other ranks
+    watch: Callable[[], None] | None  # called again and again during such a wait, which it may end by raising
     aborts: list[Callable[[], None]]  # called when that runs out, and on closing
 
     def active(self) -> AbstractContextManager[None]: ...

@@ -1,5 +1,6 @@
 """The Paddle backend: its memory, and what it remembers between steps."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,12 +10,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.backend import Limits, Memory
+from rollout_kernels.backend import Channel, Limits, Memory, Peer
 from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn
 from rollout_kernels.copies import Copy
 from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks.views import FLOAT_BYTES
 from rollout_kernels.model import ModelSpec, Weight
+from rollout_kernels.paddle.channel import HostChannel
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.experts import EmptyStep, Mixer
 from rollout_kernels.paddle.ops import Step
@@ -72,6 +74,15 @@ class PaddleBackend:
 
         with _plain_arithmetic():
             return [copy for copy in sorted(copies, key=lambda copy: copy.verify) if not holds(copy)]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for weight in self._spec.weights:
+            digest.update(self._weights[weight].numpy().data)
+        return digest.hexdigest()
+
+    def transport(self) -> Callable[[Peer, bool], Channel]:
+        return lambda peer, sending: HostChannel(self._spec, self._place, self._cache, peer)
 
     def acquire_workspace(self) -> None:
         pass

@@ -1,0 +1,105 @@
+"""Pages over NCCL, on a stream of their own, so that they move while the steps run."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from triton import cdiv
+
+from rollout_kernels.backend import Peer
+from rollout_kernels.batch import Ints
+from rollout_kernels.cuda import driver, nccl
+from rollout_kernels.cuda.buffers import Cache
+from rollout_kernels.cuda.kernels.handover import move_pages
+from rollout_kernels.cuda.memory import DeviceMemory, Layout
+from rollout_kernels.cuda.runtime import Call, Launch, Runtime, launch
+from rollout_kernels.ranks import Shard
+
+PACK_BYTES = 16 << 20  # a message's most
+MOST_QUEUED = 128  # messages: once a stream's queue is full, launching waits, with no time limit
+BLOCK_WORDS = 2048
+
+
+class NcclChannel:
+    """Implements `Channel`. Like its communicator's, its buffer lasts until it is closed and is outside `memory()`."""
+
+    def __init__(self, steps: Runtime, ordinal: int, cache: Cache, page_bytes: int, peer: Peer, sending: bool) -> None:
+        """`page_bytes` are one layer's."""
+        self._steps, self._ordinal, self._cache, self._page_bytes = steps, ordinal, cache, page_bytes
+        self._sending, self._most_pages, self._queued = sending, max(PACK_BYTES // page_bytes, 1), 0
+        self._closing = threading.Lock()
+        with ExitStack() as owned:
+            self._runtime = runtime = driver.DriverRuntime(ordinal, steps.chip)
+            runtime.timeout, memory = peer.timeout, DeviceMemory(runtime, ordinal, None)
+            owned.callback(memory.close)
+            with runtime.active():
+                layout = Layout((arena := memory.arena()).address)
+                self._packed = layout.take("int32", self._most_pages, page_bytes // 4)
+                self._pages = layout.take("int32", self._most_pages)
+                memory.require(arena, layout.size, "pages on their way between engines")
+                runtime.compile([[self._move(0, 1)]])
+                communicator = nccl.Communicator(runtime, _agree(peer, sending), Shard(int(sending), 2), peer.timeout)
+                owned.callback(_abort, runtime, communicator.abort)
+                self._transfer = communicator.send if sending else communicator.receive
+                runtime.watch = peer.check
+                # NCCL connects on first use, and waits for the peer without a time limit when it does.
+                nccl.connecting(runtime, peer.timeout, self._message(1).action)
+                runtime.mark()()
+            self._close = weakref.finalize(self, owned.pop_all().close)
+            self._close.atexit = False  # the driver may be gone by then
+
+    def follow(self) -> None:
+        with self._closing, self._steps.active():
+            if self._close.alive:
+                self._runtime.follow(self._steps.stream, self._ordinal)
+
+    def send(self, layer: int, pages: Ints) -> None:
+        for first in range(0, len(pages), self._most_pages):
+            part = pages[first : first + self._most_pages]
+            program: list[Launch | Call] = [self._move(layer, len(part)), self._message(len(part))]
+            with self._runtime.active():
+                self._runtime.upload(self._pages.address, self._cache.place(part))
+                self._runtime.run(program if self._sending else program[::-1])
+            self._queued += 1
+            if self._queued == MOST_QUEUED:
+                self.finish()
+
+    receive = send
+
+    def finish(self) -> None:
+        with self._runtime.active():
+            self._runtime.mark()()
+        self._queued = 0
+
+    def store(self) -> None:
+        pass
+
+    def close(self) -> None:
+        with self._closing:
+            self._close()
+
+    def _move(self, layer: int, pages: int) -> Launch:
+        words, pointers = self._page_bytes // 4, (self._packed, self._cache.layer(layer).cast("int32"), self._pages)
+        grid = pages, cdiv(words, BLOCK_WORDS)
+        return launch(move_pages, grid, *pointers, PAGE_WORDS=words, PACK=self._sending, BLOCK=BLOCK_WORDS)
+
+    def _message(self, pages: int) -> Call:
+        return self._transfer(self._packed, pages * self._page_bytes // 4, int(not self._sending))
+
+
+def _agree(peer: Peer, sending: bool) -> str:
+    """On the communicator's identity. The receiver answers, so neither side enters NCCL if the other has failed."""
+    if sending:
+        peer.tell(identity := nccl.new_identity())
+        peer.listen()
+    else:
+        identity = peer.listen()
+        peer.tell(None)
+    return identity
+
+
+def _abort(runtime: Runtime, abort: Callable[[], None]) -> None:
+    runtime.watch = None
+    with runtime.active():
+        abort()

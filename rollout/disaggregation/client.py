@@ -1,0 +1,133 @@
+"""A decode engine's connection to one prefill engine."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from rollout.disaggregation.protocol import DONE, FORMAT, OPEN, PREFILL, SLEEP, Identity, Prompt, send_prompts
+from rollout.errors import PeerError, RolloutError
+from rollout.weights import wire
+from rollout_kernels.backend import Channel, Peer
+from rollout_kernels.batch import Ints
+from rollout_kernels.model import ModelSpec
+
+GRACE_SECONDS = 2.0  # for a transfer that is no longer wanted: breaking it off costs the connection
+
+Routes = list[np.ndarray | None]  # for each prompt
+
+
+class PrefillClient:
+    """A thread takes the pages as they come, so the prefill engine never waits for this one's steps or its caller."""
+
+    _link: wire.Caller
+    _channel: Channel
+
+    def __init__(self, endpoint: wire.Endpoint, spec: ModelSpec, transport: Callable[[Peer, bool], Channel]) -> None:
+        self._endpoint, self._spec, self._transport = endpoint, spec, transport
+        self._thread = ThreadPoolExecutor(1, "rollout-prefill")
+        self._fetches: list[Future[Routes]] = []
+        self._connected = self._in_phase = False
+
+    def connect(self, identity: Identity) -> None:
+        """Unless it is connected. Between phases the prefill engine may be replaced."""
+        if self._connected and not self._in_phase and self._link.is_gone():
+            self._disconnect()
+        if not self._connected:
+            link = wire.Caller(self._endpoint, "the prefill engine")
+            with _conversation(link):
+                _expect_done(link, link.ask(_call(OPEN, identity)))
+                self._link, self._channel, self._connected = link, self._transport(link, False), True
+        self._in_phase = True
+
+    def fetch(self, identity: Identity, prompts: list[Prompt], pages: Ints) -> Future[Routes]:
+        """Start filling these pages, which are those that the prompts lack, in order."""
+        self._channel.follow()  # steps that are still running may write to them, for their last owners
+        self._fetches = [fetch for fetch in self._fetches if not fetch.done() or fetch.exception()]
+        self._fetches.append(self._thread.submit(self._fetch, identity, prompts, pages))
+        return self._fetches[-1]
+
+    def store(self) -> None:
+        if self._connected:
+            self._channel.store()
+
+    def cancel(self) -> None:
+        """Afterwards nothing more is written to the cache. A connection that has failed is dropped."""
+        started = [fetch for fetch in reversed(self._fetches) if not fetch.cancel()]
+        if wait(started, GRACE_SECONDS).not_done:
+            self._link.stopped.set()
+        failed = [fetch for fetch in started if fetch.exception()]  # waits for each
+        self._fetches = []
+        if failed or (self._connected and self._link.stopped.is_set()):
+            self._disconnect()
+        self.store()
+
+    def end_phase(self) -> None:
+        """A prefill engine that is lost needs no sleep, so this does not raise."""
+        self.cancel()
+        if self._connected and self._in_phase:
+            with suppress(RolloutError), _conversation(self._link, self._disconnect):
+                _expect_done(self._link, self._link.ask(_call(SLEEP, {})))
+        self._in_phase = False
+
+    def close(self) -> None:
+        self.cancel()
+        self._disconnect()
+        self._thread.shutdown()
+
+    def _disconnect(self) -> None:
+        if self._connected:
+            self._connected = False
+            self._link.close()
+            self._channel.close()
+
+    def _hang_up(self) -> None:
+        """On the thread, at once: a transfer that is stuck would hold up the GPU. `cancel` does the rest."""
+        self._link.stopped.set()
+        self._link.close()
+        self._channel.close()
+
+    def _fetch(self, identity: Identity, prompts: list[Prompt], pages: Ints) -> Routes:
+        link, channel = self._link, self._channel
+        with _conversation(link, self._hang_up):
+            send_prompts(link, _call(PREFILL, identity), prompts)
+            while len(pages):
+                count = link.listen()
+                if type(count) is not int or not 0 < count <= len(pages):
+                    raise link.broken(f"{count!r:.80} where a count of up to {len(pages)} pages was due")
+                for layer in range(self._spec.layers):
+                    channel.receive(layer, pages[:count])
+                pages = pages[count:]
+            _expect_done(link, link.listen())
+            channel.finish()
+            return [self._routes(prompt) for prompt in prompts]
+
+    def _routes(self, prompt: Prompt) -> np.ndarray | None:
+        if not (prompt.routed and (routing := self._spec.routing)):
+            return None
+        self._link.fill(routes := np.empty((prompt.wanted_tokens, routing.layers, routing.top_k), np.int16))
+        return routes
+
+
+@contextmanager
+def _conversation(link: wire.Caller, hang_up: Callable[[], Any] | None = None) -> Iterator[None]:
+    """After an error the two sides may be out of step, so the connection ends."""
+    try:
+        link.knock(wire.PREFILL)
+        yield
+    except BaseException as error:
+        (hang_up or link.close)()
+        if isinstance(error, ConnectionError | TimeoutError):
+            raise PeerError(f"no pages can come from {link.peer}: {error}") from error
+        raise
+
+
+def _call(name: str, identity: Identity) -> dict[str, Any]:
+    return {"format": FORMAT, "call": name, "identity": identity}
+
+
+def _expect_done(link: wire.Link, answer: Any) -> None:
+    if answer != DONE:
+        raise link.broken(f"{answer!r:.80}, not a confirmation")

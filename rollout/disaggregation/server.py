@@ -1,0 +1,116 @@
+"""A prefill engine's loop: one caller at a time, be it a decode engine or a sender of weights."""
+
+import logging
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+from rollout.disaggregation.prefiller import Prefiller
+from rollout.disaggregation.protocol import DONE, FORMAT, OPEN, PREFILL, SLEEP, Identity, check_identity, read_prompts
+from rollout.errors import PeerError
+from rollout.weights import wire
+from rollout.weights.transfer import Receiver
+from rollout_kernels.backend import Channel, Peer
+from rollout_kernels.model import ModelSpec
+
+log = logging.getLogger("rollout")
+
+
+class Served(NamedTuple):
+    """What the server asks of its engine."""
+
+    spec: ModelSpec
+    transport: Callable[[Peer, bool], Channel]
+    identity: Callable[[], Identity]
+    prefiller: Callable[[], Prefiller]  # a new one
+    awake: Callable[[Callable[[], None]], None]  # calls its argument, with all that steps need
+    update: Callable[[Receiver], Any]
+    sleep: Callable[[], None]
+
+
+class PrefillServer:
+    def __init__(self, endpoint: wire.Endpoint, engine: Served) -> None:
+        self._engine = engine
+        self._link = wire.Listener(endpoint, "a caller", [wire.PREFILL, wire.WEIGHTS])
+        self.stopped = self._link.stopped
+        self._prefiller: Prefiller | None = None
+        self._channels: dict[bytes, Channel] = {}  # by caller
+        self._in_phase: set[bytes] = set()  # the callers that have not slept since they used these weights
+
+    def run(self) -> None:
+        """Until it is stopped. What goes wrong with one caller is that caller's error, and a warning here."""
+        try:
+            while True:
+                try:
+                    caller, purpose = self._link.answer()
+                except PeerError:
+                    return
+                try:
+                    if purpose == wire.WEIGHTS:
+                        self._take_weights()
+                    else:
+                        self._take_call(caller)
+                except Exception as error:
+                    log.warning("the prefill engine dropped a call: %s: %s", type(error).__name__, error)
+                    self._link.report(error)
+                    self._drop(caller)
+        finally:
+            self._link.close()
+            for caller in list(self._channels):
+                self._drop(caller)
+
+    def _take_weights(self) -> None:
+        self._prefiller = None
+        self._engine.update(Receiver(lambda: nullcontext(self._link)))
+        self._in_phase.clear()
+
+    def _take_call(self, caller: bytes) -> None:
+        match call := self._link.listen():
+            case {"format": version, "call": name, "identity": dict(identity)} if version == FORMAT:
+                if name == SLEEP:
+                    return self._end_phase(caller)
+                if name == (PREFILL if caller in self._channels else OPEN):
+                    check_identity(self._engine.identity(), identity)
+                    self._in_phase.add(caller)
+                    return self._open(caller) if name == OPEN else self._prefill(caller, call.get("prompts"))
+        raise self._link.broken(f"{call!r:.80}, not a call of format {FORMAT} that can be made now")
+
+    def _open(self, caller: bytes) -> None:
+        self._drop_the_departed()
+        self._link.tell(DONE)
+        self._channels[caller] = self._engine.transport(self._link, True)
+
+    def _prefill(self, caller: bytes, listed: Any) -> None:
+        link, prompts = self._link, read_prompts(self._link, listed, self._engine.spec)
+        prefiller, self._prefiller = self._prefiller or self._engine.prefiller(), None  # until it has succeeded
+
+        def send() -> None:
+            try:
+                routes = prefiller.send(prompts, link, self._channels[caller])
+            except BaseException:
+                self._drop(caller)  # its transfers must end before the engine gives up the cache
+                raise
+            link.tell(DONE)
+            for array in routes:
+                link.send_array(array)
+
+        self._engine.awake(send)
+        self._prefiller = prefiller
+
+    def _end_phase(self, caller: bytes) -> None:
+        if caller in self._in_phase:
+            self._in_phase.remove(caller)
+            self._drop_the_departed()
+            if not self._in_phase:
+                self._prefiller = None
+                self._engine.sleep()
+        self._link.tell(DONE)
+
+    def _drop_the_departed(self) -> None:
+        for caller in [caller for caller in self._channels if not self._link.reaches(caller)]:
+            self._drop(caller)
+
+    def _drop(self, caller: bytes) -> None:
+        self._in_phase.discard(caller)
+        if channel := self._channels.pop(caller, None):
+            channel.close()
