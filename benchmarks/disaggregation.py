@@ -9,8 +9,8 @@ split time shows nothing about two cards. Samples are compared up to their first
 import argparse
 import multiprocessing
 import os
-import signal
 import tempfile
+import threading
 import time
 from typing import Any
 
@@ -39,7 +39,13 @@ def serve(args: argparse.Namespace, address: str) -> None:
     if args.prefill_device == args.device:
         os.environ["NCCL_HOSTID"] = "prefill"
     engine = build(args, args.prefill_device)
-    signal.signal(signal.SIGTERM, lambda *_: engine.close())
+
+    def close_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            engine.close()
+
+    threading.Thread(target=close_with_parent, daemon=True).start()
     engine.serve_prefill(address)
 
 
@@ -95,9 +101,8 @@ def main() -> None:
         try:
             split = run(args, prefill=address)
         finally:
-            server.terminate()
-            server.join(10)
             server.kill()
+            server.join()
     rows = [
         {"workload": name, **agreement(samples, expected), "split_s": times["generate_s"], "wait_s": times["prefill_s"]}
         | {"unsplit_s": alone.pop("generate_s"), **alone}

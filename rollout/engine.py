@@ -209,7 +209,7 @@ class RolloutEngine:
                 try:
                     for sample in tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None):
                         samples.append(sample)
-                except PeerError as error:
+                except (PeerError, WeightsError) as error:
                     if self._clients:  # the samples can go on, so their random numbers stay used
                         error.samples, calls = _in_order([*samples, *session.abort()]), self._requests.calls
                     raise

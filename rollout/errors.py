@@ -9,6 +9,8 @@ if TYPE_CHECKING:
 class RolloutError(Exception):
     """The base of all of them. Raised itself for a model or an option that the engine cannot run."""
 
+    samples: "Rollouts | None" = None  # if a prefill engine failed or refused `generate`: the call's, finished or not
+
 
 class WeightsError(RolloutError):
     """A source of weights is wrong, or the engine has no weights."""
@@ -24,5 +26,3 @@ class DeviceMemoryError(RolloutError):
 
 class PeerError(RolloutError):
     """Another process failed or did not answer in time."""
-
-    samples: "Rollouts | None" = None  # if `generate` lost a prefill engine: all of the call's, finished or not

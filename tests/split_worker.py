@@ -13,7 +13,7 @@ if plan["stand_in"]:
 
     fake_pages.install(plan["folder"])
 
-if plan["options"]["device"] == "cpu":
+if plan["options"]["backend"] == "paddle":
     from rollout_kernels.paddle.channel import HostChannel as Channel
 else:
     from rollout_kernels.cuda.channel import NcclChannel as Channel

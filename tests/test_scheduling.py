@@ -1,12 +1,13 @@
 """Random use of an engine whose backend draws each token from a hash of what its pages really hold."""
 
+import threading
 import zlib
 
 import numpy as np
 import pytest
 from tiny import FAMILIES
 
-from rollout import RolloutEngine, SamplingParams
+from rollout import RolloutEngine, SamplingParams, send_weights
 from rollout.placement import Placement
 from rollout.scheduling.streams import uniform_pairs
 from rollout_examples.benchmark import random_weights
@@ -19,6 +20,22 @@ WEIGHTS = random_weights(CONFIG, "cpu", "float32")
 
 def next_token(context, version, draw):
     return zlib.crc32(np.array([*context, version, draw * 2**24], np.int64).tobytes()) % VOCABULARY
+
+
+class PageCopier:
+    """A `Channel` that writes at once, from whichever thread. Each layer carries the same values."""
+
+    def __init__(self, backend, peer):
+        self.backend, self.peer = backend, peer
+
+    def send(self, layer, pages):
+        self.peer.send_array(self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages])
+
+    def receive(self, layer, pages):
+        self.peer.fill(values := np.empty((len(pages), PAGE_SIZE, 3), int))
+        self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages] = values
+
+    follow = finish = store = close = lambda self: None
 
 
 class HashingBackend:
@@ -34,8 +51,16 @@ class HashingBackend:
         self.table, self.last = {}, {}
 
     def write_weights(self, tensors, copies):
-        self.version += 1
         return []
+
+    def acquire_weights(self):
+        self.version += 1
+
+    def fingerprint(self):
+        return str(self.version)
+
+    def transport(self):
+        return lambda peer, sending: PageCopier(self, peer)
 
     def grow_cache(self, pages):
         self.pages = max(self.pages, min(pages, self.most_pages))
@@ -53,6 +78,8 @@ class HashingBackend:
         ids = np.array([self.last[seat] if token == PREVIOUS_TOKEN else token for token, seat in rows])
         assert batch.cache_slots.max() < self.pages * PAGE_SIZE
         self.cache[batch.cache_slots[ids >= 0]] = np.c_[ids, batch.positions, ids * 0 + self.version][ids >= 0]
+        for layer in range(CONFIG["num_hidden_layers"] if batch.on_cached else 0):
+            batch.on_cached(layer)
         drawn, width, shared = np.full(len(ids), FINISHED, np.int32), batch.page_table.shape[1], batch.shared
         for index, row in enumerate(batch.spans.first_token + batch.spans.token_count - 1):
             if ids[row] < 0:
@@ -67,7 +94,7 @@ class HashingBackend:
         return lambda: batch.sampling and Drawn(drawn, *np.zeros((2, len(ids)), np.float32))
 
     memory = Memory
-    acquire_weights = acquire_workspace = connect = close = lambda self: None
+    acquire_workspace = connect = close = lambda self: None
 
 
 def assert_right(sample):
@@ -81,13 +108,33 @@ def assert_right(sample):
     assert sample.finish_reason == ("stop" if END in turn else "length" if len(turn) == budget else "abort")
 
 
+@pytest.fixture(params=[0, 2], ids=["alone", "split"])
+def prefill(request, tmp_path_factory, monkeypatch):
+    """The addresses of that many prefill engines."""
+    folder, servers = tmp_path_factory.mktemp("prefill"), {}
+    for index in range(request.param):
+        monkeypatch.setattr(Placement, "open", lambda *_, pages=(6, 40)[index]: HashingBackend(pages, lag=0))
+        server = RolloutEngine(CONFIG, device="cpu")
+        servers[address := f"ipc://{folder}/{index}"] = server
+        threading.Thread(target=server.serve_prefill, args=[address], kwargs={"layout": "torch"}).start()
+    yield list(servers)
+    for server in servers.values():
+        server.close()
+
+
 @pytest.mark.parametrize("seed", range(12))
-def test_every_sample_sees_its_own_context_and_no_page_is_lost(seed, monkeypatch):
+def test_every_sample_sees_its_own_context_and_no_page_is_lost(seed, prefill, monkeypatch):
+    def update():
+        for address in prefill:
+            send_weights(WEIGHTS, address, timeout=30)
+        engine.update_weights(WEIGHTS, layout="torch")
+
     rng = np.random.default_rng(seed)
     backend = HashingBackend(pages=[14, 30, 400][seed % 3], lag=seed % 2 * 2)
     monkeypatch.setattr(Placement, "open", lambda *_: backend)
-    engine, opening = RolloutEngine(CONFIG, device="cpu", seed=seed), rng.integers(3, VOCABULARY, 70).tolist()
-    engine.update_weights(WEIGHTS, layout="torch")
+    engine = RolloutEngine(CONFIG, device="cpu", seed=seed, prefill=prefill or None, timeout=30)
+    opening = rng.integers(3, VOCABULARY, 70).tolist()
+    update()
     delivered, submitted = [], 0
     with engine.session() as session:
         for action in rng.choice(
@@ -104,7 +151,7 @@ def test_every_sample_sees_its_own_context_and_no_page_is_lost(seed, monkeypatch
             elif action == "abort":
                 delivered += session.abort([rng.integers(3)])
             elif action == "update":
-                engine.update_weights(WEIGHTS, layout="torch")
+                update()
             elif action == "sleep":
                 engine.sleep(keep_weights=True)
             else:
@@ -114,3 +161,4 @@ def test_every_sample_sees_its_own_context_and_no_page_is_lost(seed, monkeypatch
     for sample in delivered:
         assert_right(sample)
     assert engine._scheduler._pool.available == backend.pages
+    engine.close()

@@ -190,8 +190,9 @@ def test_other_weights_are_refused_whatever_the_versions_say(cluster):
     engine, name = cluster.engine(prefill=address), "model.layers.1.mlp.up_proj.weight"
     engine.generate([PROMPTS[2]], PARAMS)
     engine.update_weights({name: MODEL.state_dict()[name].flip(0)}, partial=True, version=server.version)
-    with pytest.raises(WeightsError, match="differ in their weights"):
+    with pytest.raises(WeightsError, match="differ in their weights") as caught:
         engine.generate([PROMPTS[2]])
+    assert tokens(caught.value.samples) == [[]]
     engine.update_weights(MODEL, version=77)
     assert_on_policy(MODEL, engine.generate([PROMPTS[2]], PARAMS))
     with pytest.raises(WeightsError, match="differ in their model"):

@@ -26,8 +26,9 @@ TIMEOUT = 120
 class Pair:
     def __init__(self, folder, options, family):
         self.model, self.address = tiny_model(family), f"tcp://127.0.0.1:{free_port()}"
-        self.folder, self.options, self.processes = folder, options | {"dtype": "float32", "timeout": TIMEOUT}, []
-        self.stand_in = options["device"] != "cpu" and not HAS_GPU
+        backend = options.get("backend") or ("paddle" if options["device"] == "cpu" else "cuda")
+        self.options = options | {"backend": backend, "dtype": "float32", "timeout": TIMEOUT, "max_memory": 2 << 30}
+        self.folder, self.processes, self.stand_in = folder, [], backend == "cuda" and not HAS_GPU
         self.model.config.save_pretrained(folder)
         save_file(arrays(self.model), folder / "model.safetensors")
 
@@ -77,6 +78,21 @@ def test_pages_cross_in_phase_after_phase_and_only_under_equal_weights(pair):
     engine.close()
     server.terminate()
     assert server.wait(TIMEOUT) == 0
+
+
+def test_half_precision_pages_arrive_bit_for_bit_and_fit_no_other_dtype(pair):
+    if pair.options["device"] == "cpu" or pair.stand_in:
+        pytest.skip("bfloat16 needs an accelerator")
+    other = pair.decoder()
+    pair.options["dtype"] = "bfloat16"
+    pair.start("prefill")
+    with pytest.raises(WeightsError, match="differ in their dtype"):
+        other.generate([[5, 6]])
+    engines = pair.decoder(), RolloutEngine.from_pretrained(pair.folder, seed=0, **pair.options)
+    split, alone = (engine.generate(random_prompts([40, 7]), SamplingParams(n=2, max_tokens=8)) for engine in engines)
+    assert [sample.logprobs.tolist() for sample in split] == [sample.logprobs.tolist() for sample in alone]
+    for engine in (other, *engines):
+        engine.close()
 
 
 def test_killing_the_prefill_side_mid_transfer_loses_no_sample(pair):

@@ -38,7 +38,7 @@ class PaddleBackend:
                 f"the paddle backend has no FP8 arithmetic on {device}: FP8 needs the cuda backend and a recent GPU"
             )
         self._spec, self._device, self._max_memory = spec, device, max_memory
-        self._place = open_place(device, spec.dtype)
+        self._place = open_place(device, spec.dtype, max_memory)
         self._item_bytes = FLOAT_BYTES[spec.dtype]
         page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * self._item_bytes
         self.limits = Limits(SEATS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
@@ -150,7 +150,7 @@ class PaddleBackend:
         for layer in range(self._spec.layers):
             (larger,) = self._place.empty([(pages * PAGE_SIZE, self._spec.slot_width)], self._spec.dtype)
             if used:
-                larger[:used] = self._cache[layer][:used]
+                self._place.write_rows(larger, 0, self._cache[layer][:used])
             self._cache[layer : layer + 1] = [larger]
         self._pages = pages
 
