@@ -36,12 +36,17 @@ def shape(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
     return fixed | dict(zip(names.split(), sizes, strict=True))
 
 
+_DEEPSEEK_MSCALES = {"mscale": 1.0, "mscale_all_dim": 1.0}
 SHAPES = {
     "qwen3-1.7b": shape("qwen3", 28, 2048, 6144, 16, 8, 128, 151936, tied=True),
     "qwen3-8b": shape("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, tied=False),
     # Qwen3-30B-A3B with 12 of its 48 layers, so that a trainer's copy fits beside it.
     "qwen3-moe": shape("qwen3_moe", 12, 2048, 6144, 32, 4, 128, 151936, tied=False)
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    # DeepSeek-V3 at full width, with 5 of its 61 layers and 32 of its 256 experts.
+    "deepseek-v3": shape("deepseek_v3", 5, 7168, 18432, 128, 128, 64, 129280, tied=False)
+    | {"first_k_dense_replace": 1, "n_routed_experts": 32, "max_position_embeddings": 163840, "rope_theta": 1e4}
+    | {"rope_scaling": {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096} | _DEEPSEEK_MSCALES},
     "qwen2.5-7b": shape("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, tied=False),
     "llama-3.2-1b": shape("llama", 16, 2048, 8192, 32, 8, 64, 128256, tied=True),
     "ernie-4.5-0.3b": shape("ernie4_5", 18, 1024, 3072, 16, 2, 128, 103424, tied=True),
@@ -179,13 +184,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the built-in workloads")
     parser.add_argument("--repeats", type=int, default=2, help="the quickest is reported")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
-    for option in ("--device", "--backend", "--dtype"):
+    for option in ("--device", "--backend", "--dtype", "--quantization"):
         parser.add_argument(option)
     parser.add_argument("--max-gib", type=float, help="the engine's max_memory")
     args = parser.parse_args(arguments)
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
-    options = {"device": args.device, "backend": args.backend, "dtype": args.dtype}
+    options = {"device": args.device, "backend": args.backend, "dtype": args.dtype, "quantization": args.quantization}
     options["max_memory"] = args.max_gib and math.floor(args.max_gib * 2**30)
 
     by_model: dict[str, list[dict[str, Any]]] = {}

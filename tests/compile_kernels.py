@@ -19,6 +19,9 @@ from rollout_kernels.cuda.runtime import Launch
 SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
 WIDE = {"hidden_size": 2048, "intermediate_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
 WIDE |= {"head_dim": 128, "moe_intermediate_size": 256, "num_experts": 32}
+LATENT = {"hidden_size": 1024, "intermediate_size": 1024, "moe_intermediate_size": 256, "num_hidden_layers": 2}
+LATENT |= {"num_attention_heads": 64, "kv_lora_rank": 512, "q_lora_rank": 256, "qk_rope_head_dim": 64}
+LATENT |= {"qk_nope_head_dim": 128, "v_head_dim": 128}
 
 
 class CompilingRuntime(host_runtime.HostRuntime):
@@ -43,12 +46,12 @@ def update_with_adapters(engine, name, base):
         engine.update_weights({name: Adapted(matrix, left, right, 2.0)}, partial=True, layout=layout)
 
 
-def compile_for(capability, config, dtype):
+def compile_for(capability, config, dtype, quantization=None):
     chip = host_runtime.CHIP._replace(
         capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability]
     )
     driver.describe, driver.DriverRuntime = lambda ordinal: chip, CompilingRuntime
-    engine = RolloutEngine(config, device="gpu:0", dtype=dtype)
+    engine = RolloutEngine(config, device="gpu:0", dtype=dtype, quantization=quantization)
     weights = random_weights(config, "cpu", "bfloat16")
     engine.update_weights(weights, layout="torch")
     name = "layers.0.self_attn.o_proj.weight"
@@ -63,4 +66,5 @@ if __name__ == "__main__":
     capability = int(sys.argv[1])
     compile_for(capability, MOE_FAMILIES["qwen3_moe"] | WIDE, "bfloat16")
     compile_for(capability, MOE_FAMILIES["ernie4_5_moe"], "float32")
+    compile_for(capability, MOE_FAMILIES["deepseek_v3"] | LATENT, "bfloat16", "fp8" if capability >= 89 else None)
     print(*sorted({binary.name for binary in CompilingRuntime.compiled.values()}))

@@ -6,15 +6,29 @@ import mmap
 
 import numpy as np
 import triton.language as tl
+from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
 from rollout_kernels.cuda.runtime import Call, Chip, Pointer, Product
-from rollout_kernels.frameworks.views import numpy_dtype
+from rollout_kernels.cuda.weights import triton_type
+from rollout_kernels.frameworks.views import FP8, numpy_dtype
 
 CHIP = Chip(capability=80, multiprocessors=1, shared_memory=160 << 10, memory=4 << 30, granularity=4096)
 
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _convert_float(values, source, target, rounding, convert=interpreter._convert_float):
+    """The interpreter's own FP8 conversions neither round to even nor keep NaN."""
+    if target == tl.float8e4nv:
+        return np.clip(values, -448, 448).astype(numpy_dtype(FP8)).view(np.uint8)
+    if source == tl.float8e4nv:
+        return values.view(numpy_dtype(FP8)).astype(np.float16 if target == tl.float16 else np.float32)
+    return convert(values, source, target, rounding)
+
+
+interpreter._convert_float = _convert_float
 
 
 class HostRuntime:
@@ -116,5 +130,5 @@ def _argument(value):
     if not isinstance(value, Pointer):
         return value
     assert value.address % 16 == 0
-    kind = tl.pointer_type(getattr(tl, value.dtype))
+    kind = tl.pointer_type(triton_type(value.dtype))
     return tl.tensor(TensorHandle(np.array([value.address], np.uint64), kind), kind)

@@ -49,6 +49,10 @@ MOE_FAMILIES = {
     "granitemoe": _config("granitemoe", 48, 28, 8, 4, 149, tie_word_embeddings=True, attention_bias=True)
     | {"num_local_experts": 12, "num_experts_per_tok": 5}
     | {"embedding_multiplier": 3.0, "attention_multiplier": 0.25, "residual_multiplier": 0.6, "logits_scaling": 1.5},
+    "deepseek_v3": _config("deepseek_v3", 52, 94, 12, 12, 233, num_hidden_layers=3, first_k_dense_replace=1)
+    | {"kv_lora_rank": 24, "q_lora_rank": 28, "qk_rope_head_dim": 6, "qk_nope_head_dim": 10, "v_head_dim": 14}
+    | {"n_routed_experts": 20, "n_group": 5, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 18}
+    | {"rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}, "rms_norm_eps": 1e-3},
 }
 
 
@@ -62,7 +66,7 @@ def tiny_model(name, seed=0, **overrides):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
     rng = np.random.default_rng(seed)
     with torch.no_grad():
-        for key, parameter in model.named_parameters():
+        for key, parameter in [*model.named_parameters(), *(b for b in model.named_buffers() if "_bias" in b[0])]:
             parameter.copy_(torch.from_numpy(large_weights(rng, key, tuple(parameter.shape), config.hidden_size)))
     return model.eval()
 

@@ -3,7 +3,10 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rollout_kernels.model import Weight
+import numpy as np
+
+from rollout_kernels.frameworks import host_view
+from rollout_kernels.model import FP8_BLOCK, Weight
 
 
 class Adapted(NamedTuple):
@@ -22,15 +25,32 @@ class Adapted(NamedTuple):
         return Adapted(base, left, right, self.scale)
 
 
+class Scaled(NamedTuple):
+    """A source tensor in FP8, a matrix or a stack of them, with the factor of each FP8_BLOCK-square block."""
+
+    values: Any
+    scales: Any
+
+    def with_parts(self, parts: Iterable[Any]) -> "Scaled":
+        return Scaled(*parts)
+
+    def numpy(self, matrix: int | None = None) -> np.ndarray:
+        """In float32: all of it, or one matrix of a stack."""
+        views = [host_view(part) for part in self]
+        values, scales = (view.numpy()[... if matrix is None else matrix].astype(np.float32) for view in views)
+        rows, columns = (np.arange(size) // FP8_BLOCK for size in values.shape[-2:])
+        return values * scales[..., rows[:, None], columns]
+
+
 def parts_of(source: Any) -> tuple[Any, ...]:
-    """The tensor itself, or the base and the two factors of an `Adapted`."""
-    return source[:3] if isinstance(source, Adapted) else (source,)
+    """The tensor itself, or those that it is made of."""
+    return source[:3] if isinstance(source, Adapted) else source if isinstance(source, Scaled) else (source,)
 
 
 class Copy(NamedTuple):
     """Part of a source tensor, bound for whole rows of a weight. A vector's rows are its elements."""
 
-    source: int  # index into the tensors given with it, any of which may be `Adapted`
+    source: int  # index into the tensors given with it, any of which may be `Adapted` or `Scaled`
     transposed: bool  # the source is [in, out], so its columns are the rows meant here
     source_row: int
     rows: int

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from rollout_kernels.batch import Floats
 
+FP8_BLOCK = 128  # a scale covers this many channels of a token, and at most this many rows and columns of a weight
+
 
 @dataclass(frozen=True, eq=False)
 class Weight:
@@ -14,11 +16,20 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     dtype: str | None = None  # if not the model's
+    # Of an FP8 matrix. Each copy into it starts new blocks, so a scale is stored for every so many rows.
+    scale_rows: int = 0
 
 
 class Linear(NamedTuple):
     weight: Weight
     bias: Weight | None = None
+
+
+class LatentWeights(NamedTuple):
+    down: Weight  # to the queries or their latent, then the latent that is cached, then the rotated part of the key
+    query: tuple[Weight, Weight] | None  # the norm of the queries' latent, and the projection from it
+    norm: Weight
+    up: Weight  # [heads * (key_dim + value_dim), rank]: each head's unrotated key, then its value
 
 
 class Experts(NamedTuple):
@@ -32,18 +43,26 @@ class Experts(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """A float32 softmax over all experts, of which a token takes the `top_k` likeliest."""
+    """A float32 softmax over all experts, or a sigmoid of each, of which a token takes the `top_k` highest."""
 
     experts: int
     top_k: int
-    normalize: bool  # their probabilities are divided by their sum, or by 1e-12 if that is more
+    normalize: bool  # their scores are divided by their sum, or by `least_sum` if that is more
     expert_size: int  # on this rank
     layers: int  # that have experts
+    sigmoid: bool = False
+    groups: int = 1  # of adjacent experts. A group ranks by the sum of its two highest,
+    top_groups: int = 1  # and a token chooses only within this many.
+    scale: float = 1.0  # multiplies the chosen experts' weights
+
+    @property
+    def least_sum(self) -> float:
+        return 1e-20 if self.sigmoid else 1e-12
 
 
 class Scales(NamedTuple):
     embedding: float = 1.0
-    attention: float = 1.0  # of the scores, besides head_dim ** -0.5
+    attention: float = 1.0  # of the scores, besides the usual 1 / sqrt(a key's channels)
     residual: float = 1.0  # of all that is added to the residual stream
     logits: float = 1.0
 
@@ -61,12 +80,14 @@ class Latent(NamedTuple):
     query_rank: int  # 0 if the queries are projected in one step
     key_dim: int  # the channels of a head's query and key that are not rotated
     value_dim: int
+    norm_eps: float
 
 
 class Ops(Protocol):
     """One step's operations, each as large as what a GPU fuses. Only the backend looks inside the activations.
 
-    `hidden` is the residual stream. An op may overwrite its inputs and the last result of the same op.
+    `hidden` is the residual stream. An op may overwrite its inputs and the last result of the same op. What is
+    multiplied by an FP8 weight is first rounded to FP8 too, with a scale for each token and FP8_BLOCK channels.
     """
 
     @property
@@ -87,8 +108,14 @@ class Ops(Protocol):
         Writes the keys and values to the cache, except those of finished seats, and returns the queries.
         """
 
+    def project_latent(self, hidden: Any, norm: Weight, weights: LatentWeights, layer: int) -> Any:
+        """`project_qkv` for latent attention. The queries absorb the keys' half of `up`, and so meet the latent."""
+
     def attend(self, queries: Any, layer: int) -> Any:
-        """One softmax over each token's span and its shared span, with scores scaled by head_dim ** -0.5."""
+        """One softmax over each token's span and its shared span."""
+
+    def expand_values(self, attended: Any, up: Weight) -> Any:
+        """From each head's mean latent to its value."""
 
     def project_gated(self, hidden: Any, norm: Weight, gate_up: Linear) -> Any:
         """RMS norm, project to all gates and then all ups, and return silu(gate) * up."""
@@ -128,6 +155,19 @@ class ModelSpec:
     quantization: str | None = None
 
     @property
+    def key_width(self) -> int:
+        """Of one head, as `attend` sees it. A latent key's first `value_width` channels also serve as its value."""
+        return self.latent.rank + self.head_dim if self.latent else self.head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.latent.rank if self.latent else self.head_dim
+
+    @property
     def slot_width(self) -> int:
-        """Values cached for one token in one layer: its keys and values, or a latent key that also serves as value."""
-        return self.latent.rank + self.head_dim if self.latent else 2 * self.kv_heads * self.head_dim
+        """Numbers cached for one token in one layer."""
+        return self.key_width if self.latent else 2 * self.kv_heads * self.head_dim
+
+    @property
+    def score_scale(self) -> float:
+        return self.scales.attention * (self.head_dim + (self.latent.key_dim if self.latent else 0)) ** -0.5

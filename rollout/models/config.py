@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rollout.models.fields import Fields
-from rollout.models.mixture import Mixture, ernie_mixture, granite_mixture, qwen_mixture
-from rollout.models.rotary import read_rotary
-from rollout_kernels.model import Rotary, Scales
+from rollout.models.mixture import Mixture, deepseek_mixture, ernie_mixture, granite_mixture, qwen_mixture
+from rollout.models.rotary import read_rotary, yarn_score_scale
+from rollout_kernels.model import FP8_BLOCK, Latent, Rotary, Scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +30,13 @@ class ModelConfig:
     rotary: Rotary
     mixture: Mixture | None
     scales: Scales
+    latent: Latent | None  # then there is one KV head, and `head_dim` counts the rotated channels
+    prediction_layers: int  # which a checkpoint numbers after the others, and generation does not use
     blank_token: int | None = None  # no config shows it, only a live model
 
 
 class Family(NamedTuple):
-    """How a `model_type` differs from the others. A bias is fixed, or is the name of the field that turns it on."""
+    """How a `model_type` differs from the others. A switch is fixed, or is the name of the field that turns it on."""
 
     defaults: Mapping[str, Any]
     qkv_bias: bool | str = False
@@ -42,7 +44,8 @@ class Family(NamedTuple):
     mlp_bias: bool | str = False
     head_norms: bool = False
     rope_theta: float = 10_000.0
-    interleaved_rotary: bool = False
+    interleaved_rotary: bool | str = False
+    latent: bool = False
     mixture: Callable[[Fields, int], Mixture] | None = None  # takes the number of layers
     multipliers: bool = False
     unread: tuple[str, ...] = ()  # fields that its configs may carry, but that its model does not look at
@@ -90,6 +93,31 @@ _ERNIE_MOE_NEUTRAL_VALUES = {
     "scoring_func": ("softmax",),
 }
 _GRANITE_MOE_DEFAULTS = {"max_position_embeddings": 2048, "num_local_experts": 8, "num_experts_per_tok": 2}
+_DEEPSEEK_DEFAULTS = {
+    "max_position_embeddings": 4096,
+    "kv_lora_rank": 512,
+    "q_lora_rank": 1536,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "first_k_dense_replace": 3,
+    "num_nextn_predict_layers": 1,
+}
+_DEEPSEEK_NEUTRAL_VALUES = {
+    "attention_bias": (False,),
+    "scoring_func": ("sigmoid",),
+    "topk_method": ("noaux_tc",),
+    "moe_layer_freq": (1,),
+}
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, "attention_bias", "attention_bias", "mlp_bias"),
     "qwen2": Family(_QWEN_DEFAULTS, qkv_bias=True),
@@ -114,6 +142,14 @@ FAMILIES = {
     ),
     "granitemoe": Family(
         _GRANITE_MOE_DEFAULTS, "attention_bias", "attention_bias", mixture=granite_mixture, multipliers=True
+    ),
+    "deepseek_v3": Family(
+        _DEEPSEEK_DEFAULTS,
+        interleaved_rotary="rope_interleave",
+        latent=True,
+        mixture=deepseek_mixture,
+        unread=("num_key_value_heads", "head_dim"),
+        neutral_values=_DEEPSEEK_NEUTRAL_VALUES,
     ),
 }
 
@@ -140,20 +176,22 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     fields = Fields({**family.defaults, **raw, **dict.fromkeys(family.unread)})
     _refuse_unimplemented(fields, family)
 
+    def has(switch: bool | str) -> bool:
+        return fields.flag(switch) if isinstance(switch, str) else switch
+
     layers, hidden_size = fields.count("num_hidden_layers"), fields.count("hidden_size")
     heads = fields.count("num_attention_heads")
-    kv_heads = fields.count("num_key_value_heads", heads)
+    kv_heads = 1 if family.latent else fields.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise fields.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
-    head_dim = fields.count("head_dim", hidden_size // heads)
+    rotated = "qk_rope_head_dim" if family.latent else "head_dim"
+    head_dim = fields.count(rotated, hidden_size // heads)
     if head_dim % 2:
-        raise fields.invalid("head_dim", f"even (by default it is hidden_size // num_attention_heads), not {head_dim}")
-    rotary, max_positions = read_rotary(fields, head_dim, family.rope_theta, family.interleaved_rotary)
+        raise fields.invalid(rotated, f"even (by default it is hidden_size // num_attention_heads), not {head_dim}")
+    rotary, max_positions = read_rotary(fields, head_dim, family.rope_theta, has(family.interleaved_rotary))
     _refuse_sliding_window(fields, layers, max_positions)
     mixture = family.mixture(fields, layers) if family.mixture else None
-
-    def has(bias: bool | str) -> bool:
-        return fields.flag(bias) if isinstance(bias, str) else bias
+    scales = _read_multipliers(fields, head_dim) if family.multipliers else Scales()
 
     return ModelConfig(
         family=name,
@@ -173,8 +211,16 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         head_norms=family.head_norms,
         rotary=rotary,
         mixture=mixture if mixture and mixture.layers else None,
-        scales=_read_multipliers(fields, head_dim) if family.multipliers else Scales(),
+        scales=scales._replace(attention=yarn_score_scale(fields)) if family.latent else scales,
+        latent=_read_latent(fields) if family.latent else None,
+        prediction_layers=fields.count("num_nextn_predict_layers", 0, least=0) if family.latent else 0,
     )
+
+
+def _read_latent(fields: Fields) -> Latent:
+    ranks = fields.count("kv_lora_rank"), fields.count("q_lora_rank", 0, least=0)
+    # The latents' norms do not read rms_norm_eps, in transformers or in DeepSeek's own code.
+    return Latent(*ranks, fields.count("qk_nope_head_dim"), fields.count("v_head_dim"), norm_eps=1e-6)
 
 
 def _read_multipliers(fields: Fields, head_dim: int) -> Scales:
@@ -194,8 +240,10 @@ def _refuse_unimplemented(fields: Fields, family: Family) -> None:
     # The Paddle libraries give every model this section, with no method chosen.
     methods = ("weight_quantize_algo", "quant_type", "quant_method")
     switches = methods if methods[0] in quantization.values else quantization.values
-    if any(quantization.get(name) for name in switches):
-        raise fields.unsupported("quantization_config", "the engine reads unquantised weights only")
+    in_blocks = quantization.get("weight_block_size") in ([FP8_BLOCK] * 2, (FP8_BLOCK,) * 2)
+    fp8 = quantization.get("quant_method") == "fp8" and quantization.get("activation_scheme", "dynamic") == "dynamic"
+    if any(quantization.get(name) for name in switches) and not (fp8 and in_blocks):
+        raise fields.unsupported("quantization_config", "the only quantised weights it reads are FP8 in 128x128 blocks")
 
 
 def _refuse_sliding_window(fields: Fields, layers: int, max_positions: int) -> None:

@@ -1,5 +1,6 @@
 """The decoder. Every family is this wiring, with the features that its config turns on."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -7,14 +8,14 @@ from rollout.errors import RolloutError
 from rollout.models.config import ModelConfig
 from rollout.models.mixture import Mixture
 from rollout.models.shards import Cut, Held, held_channels, held_experts, held_heads, whole
-from rollout_kernels.model import Experts, Linear, ModelSpec, Ops, Routing, Weight
+from rollout_kernels.frameworks.views import FP8
+from rollout_kernels.model import FP8_BLOCK, Experts, Latent, LatentWeights, Linear, ModelSpec, Ops, Routing, Weight
 from rollout_kernels.ranks import Ranks
 
 
 class Layer(NamedTuple):
     attention_norm: Weight
-    qkv: Linear
-    head_norms: tuple[Weight, Weight] | None
+    attention: tuple[Linear, tuple[Weight, Weight] | None] | LatentWeights  # or else its qkv and its head norms
     output: Linear
     mlp_norm: Weight
     mlp: tuple[Linear, Linear] | Experts  # a dense one is its gate_up and its down
@@ -50,7 +51,8 @@ class Decoder:
         if not (mixture := self.config.mixture):
             return None
         layers = sum(isinstance(layer.mlp, Experts) for layer in self.layers)
-        return Routing(mixture.experts, mixture.top_k, mixture.normalize, self._expert_channels.size, layers)
+        rule = mixture.sigmoid, mixture.groups, mixture.top_groups, mixture.scale
+        return Routing(mixture.experts, mixture.top_k, mixture.normalize, self._expert_channels.size, layers, *rule)
 
     def spec(self, dtype: str, vocab_limit: int, max_pages: int) -> ModelSpec:
         config = self.config
@@ -72,16 +74,23 @@ class Decoder:
             routing=self.routing,
             scales=config.scales,
             blank_token=config.blank_token,
+            latent=config.latent,
             quantization=self.quantization,
         )
 
     def forward(self, ops: Ops) -> None:
         hidden = ops.embed(self.embedding)
         for index, layer in enumerate(self.layers):
-            queries = ops.project_qkv(hidden, layer.attention_norm, layer.qkv, layer.head_norms, index)
+            if isinstance(attention := layer.attention, LatentWeights):
+                queries = ops.project_latent(hidden, layer.attention_norm, attention, index)
+            else:
+                queries = ops.project_qkv(hidden, layer.attention_norm, *attention, index)
             if layer is self.layers[-1] and not ops.runs_last_layer:
                 return
-            hidden = ops.add_projection(hidden, ops.attend(queries, index), layer.output)
+            attended = ops.attend(queries, index)
+            if isinstance(attention, LatentWeights):
+                attended = ops.expand_values(attended, attention.up)
+            hidden = ops.add_projection(hidden, attended, layer.output)
             if isinstance(layer.mlp, Experts):
                 hidden = ops.add_experts(hidden, layer.mlp_norm, layer.mlp)
             else:
@@ -91,32 +100,48 @@ class Decoder:
             ops.sample(hidden, self.norm, self.head)
 
     def _layer(self, index: int) -> Layer:
-        config, hidden, mixture = self.config, self._hidden, self.config.mixture
+        config, mixture, latent = self.config, self.config.mixture, self.config.latent
         prefix = f"layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        queries, keys = self._heads.times(config.head_dim), self._kv_heads.times(config.head_dim)
-        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        head_norms = None
-        if config.head_norms:
-            head_norms = (
-                self._whole(f"{attention}.q_norm.weight", config.head_dim),
-                self._whole(f"{attention}.k_norm.weight", config.head_dim),
-            )
+        values = self._heads.times(latent.value_dim if latent else config.head_dim)
         return Layer(
             self._whole(f"{prefix}.input_layernorm.weight", config.hidden_size),
-            self._linear(f"{attention}.qkv_proj", qkv, hidden, config.qkv_bias),
-            head_norms,
-            self._linear(f"{attention}.o_proj", {"o_proj": hidden}, queries, config.output_bias),
+            self._latent(attention, latent) if latent else self._qkv(attention),
+            self._linear(f"{attention}.o_proj", {"o_proj": self._hidden}, values, config.output_bias),
             self._whole(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
             self._sparse(mlp, mixture)
             if mixture and index in mixture.layers
             else self._dense(mlp, config.intermediate_size),
         )
 
+    def _qkv(self, name: str) -> tuple[Linear, tuple[Weight, Weight] | None]:
+        config, size = self.config, self.config.head_dim
+        queries, keys = self._heads.times(size), self._kv_heads.times(size)
+        head_norms = None
+        if config.head_norms:
+            head_norms = self._whole(f"{name}.q_norm.weight", size), self._whole(f"{name}.k_norm.weight", size)
+        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        return self._linear(f"{name}.qkv_proj", qkv, self._hidden, config.qkv_bias, run=size), head_norms
+
+    def _latent(self, name: str, latent: Latent) -> LatentWeights:
+        queries, rank = self._heads.times(latent.key_dim + self.config.head_dim), latent.query_rank
+        parts = {"q_a_proj": whole(rank)} if rank else {"q_proj": queries}
+        parts["kv_a_proj_with_mqa"] = whole(latent.rank + self.config.head_dim)
+        down = self._linear(f"{name}.qkv_a_proj", parts, self._hidden, False).weight
+        norm, query = self._whole(f"{name}.kv_a_layernorm.weight", latent.rank), None
+        if rank:
+            query_norm = self._whole(f"{name}.q_a_layernorm.weight", rank)
+            query = query_norm, self._linear(f"{name}.q_b_proj", {"q_b_proj": queries}, whole(rank), False).weight
+        # Never FP8: absorbing it sums over its rows, which would mix scales.
+        up = Cut({"kv_b_proj": self._heads.times(latent.key_dim + latent.value_dim)}, whole(latent.rank))
+        return LatentWeights(down, query, norm, self._declare(f"{name}.kv_b_proj.weight", up))
+
     def _sparse(self, name: str, mixture: Mixture) -> Experts:
         router = self._whole(f"{name}.gate.weight", mixture.experts, self.config.hidden_size, mixture.router_dtype)
         bias = None
-        if mixture.choice_bias:
+        if mixture.choice_bias and mixture.sigmoid:
+            bias = self._whole(f"{name}.gate.e_score_correction_bias", mixture.experts, None, "float32")
+        elif mixture.choice_bias:
             bias = self._whole(f"{name}.gate.moe_statics.e_score_correction_bias", 1, mixture.experts, "float32")
         gate_up, down = self._mlp(f"{name}.experts", self._expert_channels, False, self._experts)
         shared = self._dense(f"{name}.shared_experts", mixture.shared_size) if mixture.shared_size else None
@@ -135,16 +160,29 @@ class Decoder:
         )
 
     def _linear(
-        self, name: str, outputs: Mapping[str, Held], inputs: Held, bias: bool, experts: Held | None = None
+        self,
+        name: str,
+        outputs: Mapping[str, Held],
+        inputs: Held,
+        bias: bool,
+        experts: Held | None = None,
+        run: int = 0,
     ) -> Linear:
-        weight = self._declare(f"{name}.weight", Cut(outputs, inputs, experts))
+        """A source may give the outputs in runs of any multiple of `run` rows, or else part by part."""
+        cut = Cut(outputs, inputs, experts)
+        if self.quantization:
+            sizes = [held.size for held in outputs.values()]
+            scale_rows = math.gcd(FP8_BLOCK, run, *(sizes if experts else sizes[:-1]))
+            weight = self._declare(f"{name}.weight", cut, FP8, scale_rows)
+        else:
+            weight = self._declare(f"{name}.weight", cut)
         return Linear(weight, self._declare(f"{name}.bias", Cut(outputs)) if bias else None)
 
     def _whole(self, name: str, rows: int, columns: int | None = None, dtype: str | None = None) -> Weight:
         module = name.split(".")[-2]
         return self._declare(name, Cut({module: whole(rows)}, whole(columns) if columns else None), dtype)
 
-    def _declare(self, name: str, cut: Cut, dtype: str | None = None) -> Weight:
-        weight = Weight(name, cut.shape, dtype)
+    def _declare(self, name: str, cut: Cut, dtype: str | None = None, scale_rows: int = 0) -> Weight:
+        weight = Weight(name, cut.shape, dtype, scale_rows)
         self.cuts[weight] = cut
         return weight

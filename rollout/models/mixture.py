@@ -15,6 +15,10 @@ class Mixture(NamedTuple):
     shared_size: int = 0  # of the one MLP that the shared experts form
     choice_bias: bool = False
     router_dtype: str | None = None  # if not the model's
+    sigmoid: bool = False
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
 
 
 def qwen_mixture(fields: Fields, layers: int) -> Mixture:
@@ -39,6 +43,25 @@ def ernie_mixture(fields: Fields, layers: int) -> Mixture:
 def granite_mixture(fields: Fields, layers: int) -> Mixture:
     """Granite takes a softmax over the chosen experts, which equals normalising their part of one over all."""
     return _mixture(fields, range(layers), "num_local_experts", "num_experts_per_tok", "intermediate_size")
+
+
+def deepseek_mixture(fields: Fields, layers: int) -> Mixture:
+    sparse = range(fields.count("first_k_dense_replace", least=0), layers)
+    mixture = _mixture(fields, sparse, fields.first_of("num_local_experts", "n_routed_experts"), "num_experts_per_tok")
+    groups, top_groups = fields.count("n_group"), fields.count("topk_group")
+    if mixture.experts % groups or (groups > 1 and mixture.experts < 2 * groups):
+        raise fields.invalid("n_group", f"a divisor of the {mixture.experts} experts that leaves two in each group")
+    if top_groups > groups or top_groups * mixture.experts // groups < mixture.top_k:
+        raise fields.invalid("topk_group", f"at most n_group, {groups}, and enough for {mixture.top_k} experts")
+    return mixture._replace(
+        normalize=fields.flag("norm_topk_prob"),
+        shared_size=fields.count("n_shared_experts", least=0) * mixture.expert_size,
+        choice_bias=True,
+        sigmoid=True,
+        groups=groups,
+        top_groups=top_groups,
+        scale=fields.number("routed_scaling_factor"),
+    )
 
 
 def _mixture(

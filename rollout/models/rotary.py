@@ -12,6 +12,7 @@ from rollout_kernels.batch import Floats
 from rollout_kernels.model import Rotary
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
+_PADDLENLP_SCALINGS = {"llama": "llama3", "deepseek_v3": "yarn"}
 
 
 class Rope(NamedTuple):
@@ -23,8 +24,7 @@ class Rope(NamedTuple):
 
 def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved: bool) -> tuple[Rotary, int]:
     """The rotation, and how many positions it serves."""
-    # transformers 5 moved `rope_scaling` and `rope_theta` into `rope_parameters`. PaddleFormers saves all three.
-    options = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    options = _options(config)
     kind = _kind(config, options)
     theta = _theta(config, options, default_theta)
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
@@ -33,6 +33,19 @@ def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved
     original = config.count(ORIGINAL_CONTEXT, options.count(ORIGINAL_CONTEXT, rope.context))
     rope = SCALINGS[kind].apply(rope, options, original)
     return Rotary(rope.frequencies, rope.scale, interleaved), rope.context
+
+
+def yarn_score_scale(config: Fields) -> float:
+    """DeepSeek sharpens whole scores, besides what YaRN does to their rotated part."""
+    options = _options(config)
+    if not options.get("mscale_all_dim"):
+        return 1.0
+    return _magnitude(options.number("factor"), options.number("mscale_all_dim")) ** 2
+
+
+def _options(config: Fields) -> Fields:
+    # transformers 5 moved `rope_scaling` and `rope_theta` into `rope_parameters`. PaddleFormers saves all three.
+    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
 def _kind(config: Fields, options: Fields) -> str:
@@ -46,7 +59,7 @@ def _kind(config: Fields, options: Fields) -> str:
     for fields in (config, options):
         if fields.number("partial_rotary_factor", 1.0) != 1:
             raise fields.unsupported("partial_rotary_factor")
-    known_to_paddlenlp = kind == "default" or (kind == "llama3" and config.get("model_type") == "llama")
+    known_to_paddlenlp = kind == "default" or _PADDLENLP_SCALINGS.get(config.get("model_type")) == kind
     if config.get("paddlenlp_version") and not known_to_paddlenlp:
         raise options.unsupported(field, "PaddleNLP ignores it, so its logprobs would differ from the engine's")
     return kind
@@ -79,20 +92,21 @@ def _yarn(rope: Rope, options: Fields, original: int) -> Rope:
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times)) / math.log(rope.theta)
 
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first, last = pair_that_turns(options.number("beta_fast", 32)), pair_that_turns(options.number("beta_slow", 1))
     if options.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     ramp = (np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)
-    scale = magnitude(1)
+    scale = _magnitude(factor, 1)
     if options.get("mscale") and options.get("mscale_all_dim"):
-        scale = magnitude(options.number("mscale")) / magnitude(options.number("mscale_all_dim"))
+        scale = _magnitude(factor, options.number("mscale")) / _magnitude(factor, options.number("mscale_all_dim"))
     return _slow_down(rope, factor, kept=1 - ramp)._replace(
         scale=options.number("attention_factor", scale), context=max(rope.context, round(original * factor))
     )
+
+
+def _magnitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
 
 def _slow_down(rope: Rope, factor: float, kept: np.ndarray) -> Rope:

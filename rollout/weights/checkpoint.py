@@ -1,6 +1,6 @@
 """Safetensors checkpoints: one file, or a folder of shards."""
 
-from contextlib import ExitStack
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,37 +8,39 @@ import numpy as np
 
 from rollout.errors import RolloutError, WeightsError
 from rollout.models.files import read_json
-from rollout.weights.sources import Entry
-from rollout_kernels.frameworks.views import numpy_dtype
+from rollout.weights.sources import Entry, Named, scaled_entry, with_scales
+from rollout_kernels.copies import Scaled
+from rollout_kernels.frameworks.views import FP8, numpy_dtype
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pdparams", ".ckpt")
 
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "F8_E4M3": FP8}
 _LAYOUTS = {"pt": "torch", "np": "paddle", "pd": "paddle"}  # by the `format` in a file's metadata
 
 
 class Stored(NamedTuple):
     entry: Entry
-    file: Any
+    data: np.ndarray | Scaled  # bytes that are mapped and not read yet, or the two `Stored` parts of an FP8 tensor
 
-    def read(self, matrices: slice | None = None) -> np.ndarray:
+    def read(self, matrices: slice = slice(None)) -> Any:
         """The whole tensor, or only those of a stack."""
-        dtype = numpy_dtype(self.entry.dtype)  # first, because safetensors needs NumPy to know bfloat16
-        name = self.entry.name
-        return (self.file.get_slice(name)[matrices] if matrices else self.file.get_tensor(name)).view(dtype)
+        if isinstance(self.data, Scaled):
+            return self.data.with_parts(part.read(matrices) for part in self.data)
+        return self.data.view(numpy_dtype(self.entry.dtype)).reshape(self.entry.shape or 1)[matrices]
 
 
-def open_checkpoint(path: Path, stack: ExitStack) -> list[Stored]:
-    """Reads headers only. The files stay open until `stack` closes."""
+def open_checkpoint(path: Path, stack: object = None) -> list[Stored]:
+    """Reads headers only."""
     tensors = []
     for shard, listed in _shards(path).items():
-        found = _open_file(shard, stack)
+        found = _open_file(shard)
         if absent := set(listed) - {stored.entry.name for stored in found}:
             raise WeightsError(f"{shard} lacks {min(absent)}, which {INDEX_FILE} places in it")
         tensors += found
-    return tensors
+    paired = with_scales(Named([stored.entry.name for stored in tensors], tensors)).tensors
+    return [Stored(scaled_entry(*(p.entry for p in t)), t) if isinstance(t, Scaled) else t for t in paired]
 
 
 def _shards(path: Path) -> dict[Path, list[str]]:
@@ -76,18 +78,24 @@ def _indexed_shards(folder: Path) -> dict[Path, list[str]]:
     return shards
 
 
-def _open_file(path: Path, stack: ExitStack) -> list[Stored]:
+def _open_file(path: Path) -> list[Stored]:
+    """The library checks the file. It is mapped here, because the library cannot give FP8 to NumPy."""
     from safetensors import SafetensorError, safe_open
 
     try:
-        file = stack.enter_context(safe_open(path, framework="np"))
+        with safe_open(path, framework="np") as file:
+            layout = _LAYOUTS.get((file.metadata() or {}).get("format", ""))
+        content = np.asarray(np.memmap(path, np.uint8, "r"))
     except (SafetensorError, OSError) as error:
         raise WeightsError(f"{path} is truncated or is not a safetensors file: {error}") from error
-    layout = _LAYOUTS.get((file.metadata() or {}).get("format", ""))
     # PaddleNLP saves through NumPy, where Paddle stands uint16 in for bfloat16.
     dtypes = _DTYPES | {"U16": "bfloat16"} if layout == "paddle" else _DTYPES
-    headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118, it is not a dict
+    start = 8 + int.from_bytes(content[:8], "little")
     return [
-        Stored(Entry(name, tuple(header.get_shape()), dtypes.get(header.get_dtype(), header.get_dtype()), layout), file)
-        for name, header in headers.items()
+        Stored(
+            Entry(name, tuple(header["shape"]), dtypes.get(header["dtype"], header["dtype"]), layout),
+            content[start:][slice(*header["data_offsets"])],
+        )
+        for name, header in sorted(json.loads(content[8:start].tobytes()).items())
+        if name != "__metadata__"
     ]

@@ -5,10 +5,10 @@ from fnmatch import fnmatchcase
 
 from rollout.errors import WeightsError
 from rollout.weights.names import HEAD, PADDLENLP_PREFIXES, is_unused, plain_name
-from rollout.weights.sources import Entry
+from rollout.weights.sources import SCALES_SUFFIX, Entry
 from rollout.weights.targets import Role, Target
 from rollout_kernels.copies import Copy
-from rollout_kernels.frameworks.views import FLOAT_BYTES
+from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8
 
 LAYOUTS = ("paddle", "torch")
 _ASK_FOR_LAYOUT = 'pass layout="paddle" if linear weights are [in, out], or layout="torch" if they are [out, in]'
@@ -48,6 +48,10 @@ class Planner:
     def copies(self, entry: Entry, source: int) -> list[Copy]:
         """Another rank's expert has no copies, but is checked all the same."""
         target = self._target_of(entry)
+        if entry.dtype == FP8:
+            raise WeightsError(
+                f"{entry.name} is FP8, so it needs {entry.name}{SCALES_SUFFIX} beside it in a state dict or checkpoint"
+            )
         if entry.dtype not in FLOAT_BYTES:
             raise WeightsError(f"{entry.name} has dtype {entry.dtype}, not one of {', '.join(FLOAT_BYTES)}")
         transposed = self._is_transposed(entry, target)

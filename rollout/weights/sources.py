@@ -6,9 +6,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rollout.errors import RolloutError, WeightsError
-from rollout_kernels.copies import Adapted, parts_of
+from rollout_kernels.copies import Adapted, Scaled, parts_of
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.sharded import Sharded
+from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8
+from rollout_kernels.model import FP8_BLOCK
+
+SCALES_SUFFIX = "_scale_inv"  # after the name of an FP8 tensor. In spite of the name, the scales multiply it.
 
 
 class Entry(NamedTuple):
@@ -41,13 +45,24 @@ def held_tensors(source: Any) -> Named | None:
     if isinstance(source, Mapping):
         source = source.items()
     if isinstance(source, ItemsView | list | tuple):
-        return Named([as_pair(item)[0] for item in source], [tensor for _, tensor in source])
+        return with_scales(Named([as_pair(item)[0] for item in source], [tensor for _, tensor in source]))
     if not isinstance(source, Iterable) or hasattr(source, "shape"):
         raise WeightsError(
             "weights must be a model, a state dict, (name, tensor) pairs, or the path of safetensors files, "
             f"not {type(source).__name__}"
         )
     return None
+
+
+def with_scales(source: Named) -> Named:
+    """Each FP8 tensor and its scales become one `Scaled`."""
+    scales = {name: tensor for name, tensor in zip(*source, strict=True) if name.endswith(SCALES_SUFFIX)}
+    if not scales:
+        return source
+    paired = {name + SCALES_SUFFIX for name in source.names} & scales.keys()
+    kept = [(name, tensor) for name, tensor in zip(*source, strict=True) if name not in paired]
+    tensors = [Scaled(t, scales[name + SCALES_SUFFIX]) if name + SCALES_SUFFIX in paired else t for name, t in kept]
+    return Named([name for name, _ in kept], tensors)
 
 
 def is_sharded(source: Named) -> bool:
@@ -70,7 +85,7 @@ def gathering(tensors: Iterable[Any]) -> Iterator[Iterator[Any]]:
 
 
 def _whole(tensor: Any) -> Any:
-    if isinstance(tensor, Adapted):
+    if isinstance(tensor, Adapted | Scaled):
         return tensor.with_parts(map(_whole, parts_of(tensor)))
     return tensor.gather() if isinstance(tensor, Sharded) else tensor
 
@@ -88,12 +103,30 @@ def describe(name: str, tensor: Any) -> Entry:
         base, left, right = (describe(name, part) for part in parts_of(tensor))
         check_factors(base, left, right)
         return base
+    if isinstance(tensor, Scaled):
+        return scaled_entry(*(describe(name, part) for part in tensor))
     try:
         memory = view(tensor)
     except (TypeError, BufferError) as error:
         raise WeightsError(f"cannot read {name}: {error}") from error
     framework = framework_of(tensor)
     return Entry(name, memory.shape, memory.dtype, framework.LAYOUT if framework else None)
+
+
+def scaled_entry(values: Entry, scales: Entry) -> Entry:
+    """That of their product."""
+    blocks = (*values.shape[:-2], *(-(-size // FP8_BLOCK) for size in values.shape[-2:]))
+    if (
+        values.dtype != FP8
+        or len(blocks) < 2
+        or scales.shape != blocks
+        or scales.dtype not in FLOAT_BYTES.keys() - {FP8}
+    ):
+        raise WeightsError(
+            f"{values.name} is {values.dtype} {list(values.shape)} with {scales.dtype} scales {list(scales.shape)}, "
+            f"not {FP8} with a float for each block of {FP8_BLOCK} by {FP8_BLOCK}"
+        )
+    return values._replace(dtype="float32")
 
 
 def check_factors(base: Entry, left: Entry, right: Entry) -> None:
@@ -112,13 +145,13 @@ def check_factors(base: Entry, left: Entry, right: Entry) -> None:
 def signature(tensors: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     """Equal for tensors with equal entries, and several times quicker to get than those."""
     for tensor in tensors:
-        if isinstance(tensor, Adapted):
+        if isinstance(tensor, Adapted | Scaled):
             yield tuple(signature(parts_of(tensor)))
         else:
             yield type(tensor), getattr(tensor, "dtype", None), getattr(tensor, "shape", None)
 
 
 def same_memory(first: Any, second: Any) -> bool:
-    if isinstance(first, Adapted) or isinstance(second, Adapted):
+    if len(parts_of(first)) > 1 or len(parts_of(second)) > 1:
         return False
     return view(first)._replace(owner=None) == view(second)._replace(owner=None)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rollout.models.decoder import Decoder
 from rollout.models.shards import Cut, Held
 from rollout.weights.names import HEAD
-from rollout_kernels.model import Weight
+from rollout_kernels.model import FP8_BLOCK, Weight
 
 
 class Role(Enum):
@@ -82,7 +82,8 @@ def _runs(cut: Cut, modules: Sequence[str], groups: int) -> tuple[Rows, ...]:
         if first < end:
             runs.append(Rows(turn_start + first - group * turn, end - first, starts[module] + first - held.first))
         turn_start += turn
-    if all(run.source_row == run.target_row for run in runs) and sum(run.length for run in runs) == turn_start:
+    in_place = all(run.source_row == run.target_row and run.target_row % FP8_BLOCK == 0 for run in runs)
+    if in_place and sum(run.length for run in runs) == turn_start:
         return (Rows(0, turn_start, 0),)  # half as many copies for fused experts
     return tuple(runs)
 

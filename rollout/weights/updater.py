@@ -4,7 +4,6 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,20 +50,21 @@ class WeightUpdater:
     def __init__(self, model: Decoder, backend: Backend) -> None:
         self._targets = targets_of(model)
         self._blank_token = model.config.blank_token
+        layers = model.config.layers
+        self._unused = tuple(f"*layers.{layers + extra}.*" for extra in range(model.config.prediction_layers))
         self._backend = backend
         self._plan: Plan | None = None  # a trainer sends the same names and shapes at every step
 
     def update(
         self, source: Any, *, partial: bool, layout: str | None, ignore: Sequence[str], before_write: Callable[[], None]
     ) -> None:
-        """Calls `before_write` once, just before the first write. Until then the backend's weights are untouched."""
-        options = (partial, layout, (ignore,) if isinstance(ignore, str) else tuple(ignore))
+        """Calls `before_write` before the first write, and maybe before others. Until then nothing is touched."""
+        options = (partial, layout, self._unused + ((ignore,) if isinstance(ignore, str) else tuple(ignore)))
         planner = Planner(self._targets, *options)
-        before_write = functools.cache(before_write)  # later calls do nothing
         if is_model(source):
             _check_blank_token(blank_token_of(source), self._blank_token)
         if isinstance(source, str | os.PathLike):
-            self._from_files(Path(source).expanduser(), planner, before_write)
+            self._from_files(Path(source).expanduser(), options, planner, before_write)
         elif isinstance(source, Receiver):
             self._from_sender(source, options, planner, before_write)
         elif (named := held_tensors(source)) is None:
@@ -88,17 +88,13 @@ class WeightUpdater:
                 describe(*pair)
             raise
 
-    def _from_files(self, path: Path, planner: Planner, before_write: Callable[[], None]) -> None:
-        with ExitStack() as stack:
-            tensors = [stored for stored in open_checkpoint(path, stack) if planner.wants(stored.entry.name)]
-            for stored in tensors:
-                planner.observe(stored.entry)
-            plans = [planner.copies(stored.entry, 0) for stored in tensors]
-            planner.finish()
-            before_write()
-            for stored, copies in zip(tensors, plans, strict=True):
-                if copies:
-                    self._write(*_read_needed(stored, copies))
+    def _from_files(self, path: Path, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
+        tensors = [stored for stored in open_checkpoint(path) if planner.wants(stored.entry.name)]
+        self._check_ahead([stored.entry for stored in tensors], options, planner)
+        before_write()
+        for stored in tensors:
+            if copies := planner.copies(stored.entry, 0):
+                self._write(*_read_needed(stored, copies))
 
     def _from_stream(self, stream: Iterable[Any], planner: Planner, before_write: Callable[[], None]) -> None:
         for pair in map(as_pair, stream):

@@ -1,5 +1,8 @@
 """Where everything lives on the GPU. The addresses are fixed for the engine's life."""
 
+import math
+from typing import NamedTuple
+
 from triton import next_power_of_2
 
 from rollout_kernels.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
@@ -16,20 +19,46 @@ from rollout_kernels.cuda.tuning import (
     SKINNY_ROWS,
     Tuning,
 )
-from rollout_kernels.model import ModelSpec, Routing
+from rollout_kernels.frameworks.views import FP8
+from rollout_kernels.model import FP8_BLOCK, ModelSpec, Routing, Weight
 
 SEATS = BUCKETS[-1]
 PAGE_UPDATES = 1 << 16  # applied at a time
 
 
+def scales_of(weight: Weight, values: Pointer, row: int = 0) -> Pointer:
+    """An FP8 weight's scales, from that row of them on. They lie just before it."""
+    before = round_up(4 * math.prod(_scales_shape(weight)), 256)
+    return Pointer(values.address - before, "float32").plus(row * _scales_shape(weight)[1])
+
+
+def _scales_shape(weight: Weight) -> tuple[int, int]:
+    return -(-weight.shape[0] // weight.scale_rows), -(-weight.shape[1] // FP8_BLOCK)
+
+
 class Weights:
     def __init__(self, memory: DeviceMemory, tuning: Tuning) -> None:
         self.arena = memory.arena()
+        self.pointers: dict[Weight, Pointer] = {}
+        self.stored: list[tuple[Pointer, int]] = []  # all that holds values, with its size in bytes
         layout = Layout(self.arena.address)
-        self.pointers = {
-            weight: layout.take(weight.dtype or tuning.spec.dtype, *weight.shape) for weight in tuning.spec.weights
-        }
+        for weight in tuning.spec.weights:
+            scales = [("float32", _scales_shape(weight))] if weight.scale_rows else []
+            for dtype, shape in (*scales, (weight.dtype or tuning.spec.dtype, weight.shape)):
+                self.pointers[weight] = pointer = layout.take(dtype, *shape)
+                self.stored.append((pointer, math.prod(shape) * ITEM_BYTES[dtype]))
         self.size = layout.size
+
+
+class Quantised(NamedTuple):
+    values: Pointer
+    scales: Pointer
+
+    @classmethod
+    def take(cls, layout: Layout, *shapes: tuple[int, int]) -> "Quantised":
+        """With room for any one of the shapes."""
+        blocks = max(rows * -(-width // FP8_BLOCK) for rows, width in shapes)
+        return cls(layout.take(FP8, blocks, FP8_BLOCK), layout.take("float32", blocks))
 
 
 class Cache:
@@ -65,7 +94,7 @@ class ExpertSpace:
         self.routing, self.held = routing, routing.experts // ranks
         self.rows_per_rank = max(PREFILL_TOKENS // ranks // 16 * 16, 4 * LOW_LATENCY_TOKENS)  # exchanged at a time
         self.rows = ranks * self.rows_per_rank
-        exact = any(weight.dtype and len(weight.shape) == 2 for weight in spec.weights)
+        exact = any(weight.dtype == "float32" and len(weight.shape) == 2 for weight in spec.weights)
         self.unrounded = take("float32", PREFILL_TOKENS * exact, spec.hidden_size)  # for a float32 router
         self.choices = take("int64", PREFILL_TOKENS, top_k)
         self.weights = take("float32", PREFILL_TOKENS, top_k)
@@ -82,10 +111,14 @@ class ExpertSpace:
         pairs = max(self.rows * top_k, routing.experts * LOW_LATENCY_TOKENS * (ranks > 1))
         self.gated = take(spec.dtype, pairs, routing.expert_size)
         self.results = take(spec.dtype, pairs, spec.hidden_size)
+        sorted_rows = routing.experts * LOW_LATENCY_TOKENS * (ranks > 1)
+        self.inputs = [(max(self.rows, sorted_rows), spec.hidden_size), (pairs, routing.expert_size)]  # their shapes
 
 
 class Workspace:
     experts: ExpertSpace  # if the model has any
+    quantised_normed: Quantised  # if it is FP8
+    quantised: Quantised  # any other input of a product
 
     def __init__(self, memory: DeviceMemory, tuning: Tuning, expert_ranks: int) -> None:
         spec, dtype, tokens = tuning.spec, tuning.spec.dtype, PREFILL_TOKENS
@@ -102,15 +135,18 @@ class Workspace:
         self.frequencies = take("float32", spec.head_dim // 2)
         self.product_scratch = take("int8", PRODUCT_SCRATCH_BYTES)
 
-        attention = spec.heads * spec.head_dim
-        widest = max(2 * spec.intermediate_size, attention + 2 * spec.kv_heads * spec.head_dim, spec.hidden_size)
+        attention = spec.heads * spec.value_width
+        projected = spec.heads * (spec.head_dim + (spec.latent.key_dim if spec.latent else 0)) + spec.slot_width
+        query_rank, value_dim = (spec.latent.query_rank, spec.latent.value_dim) if spec.latent else (0, spec.head_dim)
+        widest = max(2 * spec.intermediate_size, projected, query_rank + spec.slot_width, spec.hidden_size)
         widest = max(widest, 2 * spec.routing.experts if spec.routing else 0)
         self.live = take("int32", tokens)
         self.angles = take("float32", tokens, spec.head_dim)
         self.residual = take("float32", tokens, spec.hidden_size)
         self.normed = take(dtype, tokens, spec.hidden_size)
-        self.queries = take(dtype, tokens, attention)
-        self.attended = take(dtype, tokens, attention)
+        # Under latent attention each of the two also serves, while it is free, for the other's narrow form.
+        self.queries = take(dtype, tokens, spec.heads * max(spec.key_width, value_dim))
+        self.attended = take(dtype, tokens, max(attention, query_rank))
         self.gated = take(dtype, tokens, spec.intermediate_size)
 
         # A product's result, attention's partial results and the logits are never needed at once.
@@ -126,4 +162,8 @@ class Workspace:
         self.banned = take("float32", LOGIT_ROWS, 2)
         if spec.routing:
             self.experts = ExpertSpace(layout, spec, spec.routing, expert_ranks)
+        if spec.quantization:
+            self.quantised_normed = Quantised.take(layout, (tokens, spec.hidden_size))
+            deepest = max(spec.intermediate_size, spec.heads * value_dim, query_rank)
+            self.quantised = Quantised.take(layout, (tokens, deepest), *(self.experts.inputs if spec.routing else ()))
         self.size = layout.size

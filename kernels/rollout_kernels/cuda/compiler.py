@@ -5,10 +5,20 @@ from collections.abc import Hashable
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from rollout_kernels.cuda.runtime import Chip, Launch, Pointer
+from rollout_kernels.frameworks.views import FP8
 
-_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32", "int64": "i64", "int8": "i8"}
+_TYPES = {
+    FP8: "fp8e4nv",
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "int32": "i32",
+    "int64": "i64",
+    "int8": "i8",
+}
 
 
 def variant(launch: Launch) -> Hashable:
@@ -30,7 +40,7 @@ def compile_launch(launch: Launch, chip: Chip) -> CompiledKernel:
         else:
             signature[name] = "i32"
     return triton.compile(
-        ASTSource(launch.kernel, signature, constants, aligned),
+        (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, aligned),
         target=GPUTarget("cuda", chip.capability, 32),
         options={"num_warps": launch.warps, "num_stages": launch.stages},
     )

@@ -6,9 +6,10 @@ from typing import NamedTuple, Protocol
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.cuda.buffers import ExpertSpace, Weights
+from rollout_kernels.cuda.buffers import ExpertSpace, Weights, Workspace
 from rollout_kernels.cuda.kernels import experts as kernels
-from rollout_kernels.cuda.runtime import Launch, Pointer, Program, launch
+from rollout_kernels.cuda.products import Products
+from rollout_kernels.cuda.runtime import Pointer, Program, launch
 from rollout_kernels.cuda.tuning import Tuning
 from rollout_kernels.model import Experts
 
@@ -29,8 +30,12 @@ class HeldExperts:
 
     tuning: Tuning
     weights: Weights
-    space: ExpertSpace
+    work: Workspace
     experts: Experts
+
+    @property
+    def space(self) -> ExpertSpace:
+        return self.work.experts
 
     def run(self, routed: Routed, first_held: int = 0) -> Program:
         """Choices count from `first_held`. Those of other ranks' experts add nothing."""
@@ -51,22 +56,26 @@ class HeldExperts:
         """For at most `pairs` tokens laid out [expert, capacity]. `space.results` gets theirs, unweighted, likewise."""
         return self._products(tokens, counts, None, capacity, pairs)
 
-    def _products(
-        self, tokens: Pointer, counts: Pointer, lists: Pointer | None, capacity: int, pairs: int
-    ) -> list[Launch]:
-        space, hidden, size = self.space, self.tuning.spec.hidden_size, self.space.routing.expert_size
+    def _products(self, tokens: Pointer, counts: Pointer, lists: Pointer | None, capacity: int, pairs: int) -> Program:
+        space, products = self.space, Products(self.tuning, self.weights, self.work)
         tile = self.tuning.expert_product(pairs / space.routing.experts)
         tiles = min(space.held, pairs) + pairs // tile.rows
-        return [
-            launch(
+        for out, inputs, weight, gated in (
+            (space.gated, tokens, self.experts.gate_up, True),
+            (space.results, space.gated, self.experts.down, False),
+        ):
+            stacked, pairs_per_input = weight.shape[0] // space.held, space.routing.top_k if gated and lists else 1
+            rows = pairs // pairs_per_input if lists else space.held * capacity
+            products.launch(
                 kernels.expert_product,
-                (cdiv(width * (1 + gated), tile.width), tiles),
-                *(out, inputs, self.weights.pointers[weight], counts, lists, capacity),
+                (cdiv(stacked, tile.width), tiles),
+                *(out, *products.operands(inputs, weight, rows, tile), counts, lists, capacity),
                 HELD=space.held,
                 HELD_BLOCK=next_power_of_2(space.held),
-                WIDTH=width,
-                DEPTH=depth,
-                PAIRS_PER_INPUT=space.routing.top_k if gated and lists else 1,
+                WIDTH=stacked // (1 + gated),
+                DEPTH=weight.shape[1],
+                PAIRS_PER_INPUT=pairs_per_input,
+                SCALE_ROWS=weight.scale_rows,
                 GATED=gated,
                 BLOCK_M=tile.rows,
                 BLOCK_N=tile.width,
@@ -74,11 +83,7 @@ class HeldExperts:
                 warps=tile.warps,
                 stages=tile.stages,
             )
-            for out, inputs, weight, width, depth, gated in (
-                (space.gated, tokens, self.experts.gate_up, size, hidden, True),
-                (space.results, space.gated, self.experts.down, hidden, size, False),
-            )
-        ]
+        return products.program
 
 
 class Exchange(Protocol):

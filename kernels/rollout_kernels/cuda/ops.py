@@ -2,10 +2,9 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from triton import cdiv, next_power_of_2
 
@@ -13,21 +12,14 @@ from rollout_kernels.batch import SAMPLING_BLOCK, Vote
 from rollout_kernels.cuda.buffers import Cache, Weights, Workspace
 from rollout_kernels.cuda.experts import HeldExperts, Routed
 from rollout_kernels.cuda.inputs import Fields, StepInputs
-from rollout_kernels.cuda.kernels import attention, matmul, rows, sampling
+from rollout_kernels.cuda.kernels import attention, hopper_attention, latent, rows, sampling
 from rollout_kernels.cuda.kernels.experts import route
 from rollout_kernels.cuda.links import Links
-from rollout_kernels.cuda.runtime import Call, Launch, Pointer, Product, launch
-from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, ProductTile, Tuning
-from rollout_kernels.model import Experts, Linear, Weight
+from rollout_kernels.cuda.products import Products, Projected
+from rollout_kernels.cuda.runtime import Call, Pointer
+from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, Tuning
+from rollout_kernels.model import FP8_BLOCK, Experts, LatentWeights, Linear, Weight
 from rollout_kernels.ranks import Shard
-
-
-class Projected(NamedTuple):
-    """A product whose partial sums and bias are left for the kernel that reads it to add up."""
-
-    parts: Pointer | None
-    bias: Pointer | None
-    splits: int
 
 
 @dataclass
@@ -44,8 +36,11 @@ class CudaOps:
     vote: Vote | None
     runs_last_layer: bool = True
     on_cached: Callable[[int], None] | None = None
-    mixtures: Iterator[int] = field(default_factory=itertools.count)
-    program: list[Launch | Product | Call] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._products = products = Products(self.tuning, self.weights, self.work)
+        self.program, self._launch, self._pointer = products.program, products.launch, products.pointer
+        self._mixtures = itertools.count()
 
     @property
     def decoding(self) -> bool:
@@ -61,7 +56,7 @@ class CudaOps:
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=next_power_of_2(spec.hidden_size),
             HALF=spec.head_dim // 2,
-            HALF_BLOCK=self.tuning.dim_block // 2,
+            HALF_BLOCK=max(next_power_of_2(spec.head_dim // 2), 8),
             ROTARY_SCALE=float(spec.rotary.scale),
             SCALE=float(spec.scales.embedding),
             BLANK=-1 if spec.blank_token is None else spec.blank_token,
@@ -72,7 +67,7 @@ class CudaOps:
         self, hidden: Projected, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
     ) -> Pointer:
         spec, work = self.tuning.spec, self.work
-        parts, bias, splits = self._project(self._norm(hidden, norm), qkv)
+        parts, bias, splits = self._products.project(self._norm(hidden, norm), qkv, self.step.rows)
         head_block = 4 if splits > 1 else 16
         self._launch(
             rows.rotate_and_cache,
@@ -82,55 +77,73 @@ class CudaOps:
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             HALF=spec.head_dim // 2,
-            HALF_BLOCK=self.tuning.dim_block // 2,
+            HALF_BLOCK=max(next_power_of_2(spec.head_dim // 2), 8),
             HEAD_BLOCK=head_block,
             INTERLEAVED=spec.rotary.interleaved,
             QUERY_SCALE=float(spec.scales.attention),
             SPLITS=splits,
             EPS=spec.norm_eps,
         )
-        if self.on_cached:
-            self.program.append(Call(functools.partial(self.on_cached, layer)))
+        self._cached(layer)
         return work.queries
+
+    def project_latent(self, hidden: Projected, norm: Weight, weights: LatentWeights, layer: int) -> Pointer:
+        spec, work, count, products = self.tuning.spec, self.work, self.step.rows, self._products
+        assert spec.latent is not None
+        normed, queries, width = self._norm(hidden, norm), work.scratch.cast(spec.dtype), weights.down.shape[0]
+        if weights.query:
+            parts, _, splits = products.project(normed, Linear(weights.down), count)
+        else:
+            parts, splits = products.multiply(queries, normed, weights.down, count), 1
+        self._launch(
+            latent.cache_latent,
+            (count,),
+            *(work.attended, self.cache.layer(layer), parts, self._pointer(weights.query and weights.query[0])),
+            *(self._pointer(weights.norm), work.angles, work.live, self.step.fields.cache_slots),
+            QUERY_WIDTH=width - spec.slot_width,
+            RANK=spec.latent.rank,
+            HALF=spec.head_dim // 2,
+            INTERLEAVED=spec.rotary.interleaved,
+            SPLITS=splits,
+            EPS=spec.latent.norm_eps,
+            warps=8,
+        )
+        self._cached(layer)
+        if weights.query:
+            products.multiply(queries, work.attended, weights.query[1], count)
+            width = weights.query[1].shape[0]
+        scale = spec.score_scale * spec.value_width**0.5  # attention divides by that root
+        return self._by_head(work.queries, queries, width, weights.up, work.angles, scale)
+
+    def expand_values(self, attended: Pointer, up: Weight) -> Pointer:
+        return self._by_head(self.work.queries, attended, self.tuning.spec.heads * up.shape[1], up, None, 1.0)
 
     def attend(self, queries: Pointer, layer: int) -> Pointer:
         work, step = self.work, self.step
         if not step.decoding:
-            results = work.attended, None, None
-            self._attend(attention.attend, max(step.item_count, 1), step.tile, layer, *results, step.items, queries)
+            self._attend(
+                "attend", max(step.item_count, 1), step.tile, layer, work.attended, None, None, step.items, queries
+            )
             return work.attended
         parts = work.scratch.cast("float32"), work.log_masses, step.fields.first_parts
-        self._attend(attention.attend, step.tile.items, step.tile, layer, *parts, step.items, queries)
+        self._attend("attend", step.tile.items, step.tile, layer, *parts, step.items, queries)
         ratio_block = next_power_of_2(self.tuning.ratio)
-        self._attend(
-            attention.attend_and_merge,
-            step.rows,
-            step.last_tile,
-            layer,
-            work.attended,
-            *parts,
-            step.last_items,
-            queries,
-            RATIO_BLOCK=ratio_block,
-            PART_BLOCK=max(step.last_tile.merged_rows // ratio_block, 1),
-        )
+        merging = {"RATIO_BLOCK": ratio_block, "PART_BLOCK": max(step.last_tile.merged_rows // ratio_block, 1)}
+        arguments = work.attended, *parts, step.last_items, queries
+        self._attend("attend_and_merge", step.rows, step.last_tile, layer, *arguments, **merging)
         return work.attended
 
     def project_gated(self, hidden: Projected, norm: Weight, gate_up: Linear) -> Pointer:
-        return self._gated(self._norm(hidden, norm), gate_up)
+        return self._products.gated(self._norm(hidden, norm), gate_up, self.step.rows)
 
     def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
-        count, bias = self.step.rows, self._pointer(linear.bias)
-        width, depth = linear.weight.shape
+        count, bias, products = self.step.rows, self._pointer(linear.bias), self._products
         if self.links.tensor:
             out = self.work.scratch.cast(inputs.dtype)
-            self._multiply(
-                out, inputs, linear.weight, count, self.tuning.product(count, width, depth, splittable=False)
-            )
-            return self._summed_over_ranks(out, bias)
-        if self.tuning.product(count, width, depth, splittable=True) or self.tuning.spec.scales.residual != 1:
-            return self._project(inputs, linear)
-        self._multiply(self.work.residual, inputs, linear.weight, count, None, add=True)
+            return self._summed_over_ranks(products.multiply(out, inputs, linear.weight, count), bias)
+        if self.tuning.product(count, linear.weight, splittable=True) or self.tuning.spec.scales.residual != 1:
+            return products.project(inputs, linear, count)
+        products.multiply(self.work.residual, inputs, linear.weight, count, add=True)
         return Projected(None, bias, 0)
 
     def add_experts(self, hidden: Projected, norm: Weight, experts: Experts) -> Projected:
@@ -139,7 +152,7 @@ class CudaOps:
         normed = self._norm(hidden, norm, unrounded)
         total = self.vote.most_tokens if self.vote else self.step.rows
         self._route(unrounded or normed, experts, total)
-        held, top_k = HeldExperts(self.tuning, self.weights, space, experts), space.routing.top_k
+        held, top_k = HeldExperts(self.tuning, self.weights, self.work, experts), space.routing.top_k
         all_decoding = self.vote is not None and not self.vote.any_prefilling and total <= space.rows_per_rank
         for first in range(0, total, space.rows_per_rank):
             routing = space.choices.plus(first * top_k), space.weights.plus(first * top_k)
@@ -149,7 +162,8 @@ class CudaOps:
         if not experts.shared:
             return self._summed_over_ranks(space.mixed, None)
         gate_up, down = experts.shared
-        self._multiply(space.mixed, self._gated(normed, gate_up), down.weight, self.step.rows, None, add=True)
+        gated = self._products.gated(normed, gate_up, self.step.rows)
+        self._products.multiply(space.mixed, gated, down.weight, self.step.rows, add=True)
         return self._summed_over_ranks(space.mixed, self._pointer(down.bias))
 
     def sample(self, hidden: Projected, norm: Weight, head: Weight) -> None:
@@ -159,8 +173,7 @@ class CudaOps:
         for first in range(0, self.step.rows, LOGIT_ROWS):
             count = min(self.step.rows - first, LOGIT_ROWS)
             fields = Fields._make(pointer.plus(first) for pointer in self.step.fields)
-            tile = self.tuning.product(count, spec.vocab_size, spec.hidden_size, splittable=False)
-            self._multiply(logits, normed.plus(first * spec.hidden_size), head, count, tile)
+            self._products.multiply(logits, normed.plus(first * spec.hidden_size), head, count)
             self._launch(
                 sampling.remove_banned,
                 (count,),
@@ -189,11 +202,12 @@ class CudaOps:
 
     def _norm(self, hidden: Projected, gain: Weight, unrounded: Pointer | None = None, scale: float = 1) -> Pointer:
         spec, work = self.tuning.spec, self.work
-        block = next_power_of_2(spec.hidden_size)
+        block = max(next_power_of_2(spec.hidden_size), FP8_BLOCK)
         self._launch(
             rows.add_and_norm,
             (self.step.rows,),
-            *(work.normed, unrounded, work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
+            *(work.normed, unrounded, *(work.quantised_normed if spec.quantization else (None, None))),
+            *(work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=block,
             SPLITS=hidden.splits,
@@ -204,36 +218,55 @@ class CudaOps:
         )
         return work.normed
 
-    def _gated(self, normed: Pointer, gate_up: Linear) -> Pointer:
-        out = self.work.gated
-        width, depth = gate_up.weight.shape
-        tile = self.tuning.product(self.step.rows, width, depth, splittable=False)
-        if tile and not gate_up.bias:
-            self._skinny(out, normed, gate_up.weight, self.step.rows, tile, gated=True)
-        else:
-            parts, bias, splits = self._project(normed, gate_up)
-            grid = self.step.rows, cdiv(width // 2, 2048)
-            self._launch(rows.gate, grid, out, parts, bias, WIDTH=width // 2, BLOCK=2048, SPLITS=splits)
+    def _cached(self, layer: int) -> None:
+        if self.on_cached:
+            self.program.append(Call(functools.partial(self.on_cached, layer)))
+
+    def _by_head(
+        self, out: Pointer, inputs: Pointer, stride: int, up: Weight, angles: Pointer | None, scale: float
+    ) -> Pointer:
+        spec, tile = self.tuning.spec, self.tuning.head_product(self.step.rows)
+        assert spec.latent is not None
+        width = spec.latent.rank if angles else spec.latent.value_dim
+        self._launch(
+            latent.multiply_by_head,
+            (cdiv(width, tile.width), spec.heads, cdiv(self.step.rows, tile.rows)),
+            *(out, inputs, self._pointer(up), angles, self.step.rows),
+            INPUT_STRIDE=stride,
+            RANK=spec.latent.rank,
+            KEY_DIM=spec.latent.key_dim,
+            VALUE_DIM=spec.latent.value_dim,
+            HALF=spec.head_dim // 2,
+            INTERLEAVED=spec.rotary.interleaved,
+            SCALE=scale,
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.width,
+            BLOCK_K=tile.depth,
+            warps=tile.warps,
+            stages=tile.stages,
+        )
         return out
 
     def _route(self, inputs: Pointer, experts: Experts, total: int) -> None:
-        space, count, logits = self.work.experts, self.step.rows, self.work.scratch.cast("float32")
-        routing, (width, depth) = space.routing, experts.router.shape
-        tile = None if experts.router.dtype else self.tuning.product(count, width, depth, splittable=True)
-        self._multiply(logits, inputs, experts.router, count, tile)
+        space, count, routing = self.work.experts, self.step.rows, self.work.experts.routing
+        logits, _, splits = self._products.project(inputs, Linear(experts.router), count, exact=True)
         sharers = self.links.ranks.tensor if self.links.exchange else Shard()
         self._launch(
             route,
             (total,),
             *(space.choices, space.weights, space.routes, logits, self._pointer(experts.choice_bias), self.work.live),
-            *(count, *sharers, next(self.mixtures)),
+            *(count, *sharers, next(self._mixtures)),
             LAYERS=routing.layers,
             EXPERTS=routing.experts,
             EXPERT_BLOCK=next_power_of_2(routing.experts),
             TOP_K=routing.top_k,
             CHOICE_BLOCK=next_power_of_2(routing.top_k),
-            NORMALIZE=routing.normalize,
-            SPLITS=tile.splits if tile else 1,
+            SIGMOID=routing.sigmoid,
+            GROUPS=routing.groups,
+            TOP_GROUPS=routing.top_groups,
+            LEAST_SUM=routing.least_sum if routing.normalize else None,
+            SCALE=float(routing.scale),
+            SPLITS=splits,
             warps=1,
         )
 
@@ -242,72 +275,20 @@ class CudaOps:
             self.program.append(self.links.tensor.all_reduce(part, self.step.rows * self.tuning.spec.hidden_size))
         return Projected(part, bias, 1)
 
-    def _project(self, inputs: Pointer, linear: Linear) -> Projected:
-        width, depth = linear.weight.shape
-        tile = self.tuning.product(self.step.rows, width, depth, splittable=True)
-        out = self.work.scratch.cast("float32" if tile else inputs.dtype)
-        self._multiply(out, inputs, linear.weight, self.step.rows, tile)
-        return Projected(out, self._pointer(linear.bias), tile.splits if tile else 1)
-
-    def _multiply(
-        self, out: Pointer, inputs: Pointer, weight: Weight, count: int, tile: ProductTile | None, add: bool = False
-    ) -> None:
-        if tile:
-            self._skinny(out, inputs, weight, count, tile, gated=False)
-        else:
-            width, depth = weight.shape
-            pointer = self.weights.pointers[weight]
-            self.program.append(Product(out, inputs, pointer, count, width, depth, self.work.product_scratch, add))
-
-    def _skinny(
-        self, out: Pointer, inputs: Pointer, weight: Weight, count: int, tile: ProductTile, gated: bool
-    ) -> None:
-        stacked, depth = weight.shape
-        width = stacked // 2 if gated else stacked
-        width_unit, depth_unit = math.gcd(width, 16), math.gcd(depth, tile.depth)
-        grid = cdiv(stacked, tile.width), tile.splits
-        pointer = self.weights.pointers[weight]
-        upcoming = pointer.plus(stacked * depth)  # weights are stored in the order of their use
-        stored_after = self.weights.arena.address + self.weights.size - upcoming.address
-        split_tiles = cdiv(depth, tile.depth * tile.splits)
-        self._launch(
-            matmul.skinny_product,
-            grid,
-            *(out, inputs, pointer, count, width // width_unit, depth // depth_unit, split_tiles),
-            self.tuning.prefetch_bytes // (stacked * tile.splits) // 128 * 128,
-            min(self.tuning.prefetch_bytes // 2, stored_after) // (math.prod(grid) * tile.warps) // 128 * 128,
-            WIDTH_UNIT=width_unit,
-            DEPTH_UNIT=depth_unit,
-            GATED=gated,
-            BLOCK_M=tile.rows,
-            BLOCK_N=tile.width,
-            BLOCK_K=tile.depth,
-            WARPS=tile.warps,
-            warps=tile.warps,
-            stages=tile.stages,
-        )
-
     def _attend(
-        self, kernel: Any, programs: int, tile: AttentionTile, layer: int, *args: Pointer | int | None, **constants: Any
+        self, name: str, programs: int, tile: AttentionTile, layer: int, *args: Pointer | int | None, **tiling: Any
     ) -> None:
-        spec = self.tuning.spec
+        spec, fixed = self.tuning.spec, self.tuning.hopper_attention
+        tiling |= {"DIM_BLOCK": self.tuning.dim_block, "BLOCK_M": tile.rows, "BLOCK_N": tile.slots}
         self._launch(
-            kernel,
-            (spec.kv_heads, programs),
+            getattr(hopper_attention if fixed else attention, name),
+            (self.tuning.groups, programs),
             *(*args, self.cache.layer(layer), self.work.page_table, spec.max_pages),
             HEADS=spec.heads,
-            KV_HEADS=spec.kv_heads,
-            DIM=spec.head_dim,
-            DIM_BLOCK=self.tuning.dim_block,
-            BLOCK_M=tile.rows,
-            BLOCK_N=tile.slots,
-            **constants,
+            GROUPS=self.tuning.groups,
+            DIM=spec.value_width,
+            ROTATED=spec.key_width - spec.value_width,
+            **({} if fixed else tiling),
             warps=tile.warps,
             stages=tile.stages,
         )
-
-    def _pointer(self, weight: Weight | None) -> Pointer | None:
-        return None if weight is None else self.weights.pointers[weight]
-
-    def _launch(self, kernel: Any, grid: tuple[int, ...], *args: Pointer | int | None, **options: Any) -> None:
-        self.program.append(launch(kernel, grid, *args, **options))

@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from rollout_kernels.batch import PAGE_SIZE
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip
-from rollout_kernels.model import ModelSpec
+from rollout_kernels.model import FP8_BLOCK, ModelSpec, Weight
 
 PREFILL_TOKENS = 8192
 LOGIT_ROWS = 512  # the head and the sampler take this many rows at a time, which bounds the float32 logits
@@ -19,6 +19,7 @@ BUCKETS += tuple(range(2048, 4097, 256))
 
 SKINNY_ROWS = 128  # up to here a product is bound by its weights' bytes, and Triton's starts sooner than cuBLAS's
 MOST_SPLITS = 8
+ROW_TILES = 16  # go through all the weights together
 
 
 class ProductTile(NamedTuple):
@@ -28,10 +29,11 @@ class ProductTile(NamedTuple):
     splits: int  # of the depth, so that a narrow product still fills the chip
     stages: int
     warps: int
+    rounds_inputs: bool = False  # to FP8, in every program: for few rows that is quicker than a kernel before it
 
 
 class AttentionTile(NamedTuple):
-    rows: int  # tokens times the query heads of one KV head
+    rows: int  # tokens times the query heads of one group
     slots: int
     warps: int
     stages: int
@@ -42,33 +44,57 @@ class AttentionTile(NamedTuple):
 class Tuning:
     def __init__(self, spec: ModelSpec, chip: Chip) -> None:
         self.spec, self.chip = spec, chip
-        self.ratio = spec.heads // spec.kv_heads
-        self.dim_block = max(next_power_of_2(spec.head_dim), 16)
+        hopper = chip.capability == 90 and spec.dtype != "float32"
+        self.hopper_attention = hopper and spec.latent is not None and (spec.latent.rank, spec.head_dim) == (512, 64)
+        # Query heads that attend together. Under latent attention all could, but registers hold few results.
+        divisors = (count for count in range(64 if self.hopper_attention else 16, 0, -1) if spec.heads % count == 0)
+        self.ratio = next(divisors) if spec.latent else spec.heads // spec.kv_heads
+        self.groups = spec.heads // self.ratio
+        self.dim_block = max(next_power_of_2(spec.value_width), 16)
         # What memory delivers in the gap between two products. A kernel does not end before its prefetches do.
         self.prefetch_bytes = chip.multiprocessors * 32 << 10
 
-    def product(self, rows: int, width: int, depth: int, splittable: bool) -> ProductTile | None:
+    def product(self, rows: int, weight: Weight, splittable: bool) -> ProductTile | None:
         """None where cuBLAS is quicker."""
+        if weight.scale_rows:
+            return self._split(self._fp8_tile(rows), rows, weight, splittable)
         # Layers that take only microseconds gain from Triton's quicker start for longer.
-        if rows > (SKINNY_ROWS if self.spec.hidden_size <= 2048 else SKINNY_ROWS // 2) or self.spec.dtype == "float32":
+        most = SKINNY_ROWS if self.spec.hidden_size <= 2048 else SKINNY_ROWS // 2
+        if rows > most or (weight.dtype or self.spec.dtype) == "float32":
             return None
-        splits = 1
-        most_splits = min(MOST_SPLITS, self.chip.multiprocessors // cdiv(width, 64), depth // 256) if splittable else 1
-        while 2 * splits <= most_splits:
-            splits *= 2
         tile_rows = max(next_power_of_2(rows), 16)
         tile_depth = 128 if tile_rows <= 64 else 64
         # A narrow product takes most of the shared memory, or its few programs would start early and crowd together.
         stages = self.chip.shared_memory * (3 if splittable else 2) // 4 // ((64 + tile_rows) * tile_depth * 2)
-        return ProductTile(tile_rows, 64, tile_depth, splits, min(stages, 6 if splittable else 384 // tile_depth), 4)
+        tile = ProductTile(tile_rows, 64, tile_depth, 1, min(stages, 6 if splittable else 384 // tile_depth), 4)
+        return self._split(tile, rows, weight, splittable)
 
     def expert_product(self, pairs_per_expert: float) -> ProductTile:
         """With room for an expert that is busier than most, so that its weights are still read once."""
         rows = min(max(next_power_of_2(int(1.5 * pairs_per_expert) + 1), 16), 128)
+        if self.spec.quantization:
+            return self._fp8_tile(rows)
         width, depth, stages, warps = (
             (64, 128, 3, 4) if rows <= 32 else (128, 64, 3, 4) if rows == 64 else (128, 64, 3, 8)
         )
         return ProductTile(rows, width, depth * 2 // ITEM_BYTES[self.spec.dtype], 1, stages, warps)
+
+    def head_product(self, rows: int) -> ProductTile:
+        depth = 128 // ITEM_BYTES[self.spec.dtype]
+        return ProductTile(16, 64, depth, 1, 4, 4) if rows <= 32 else ProductTile(64, 128, depth, 1, 3, 4)
+
+    def _fp8_tile(self, rows: int) -> ProductTile:
+        if rows <= 32:
+            return ProductTile(max(next_power_of_2(rows), 16), 64, FP8_BLOCK, 1, 6, 4)
+        return ProductTile(64, 128, FP8_BLOCK, 1, 4 if self.chip.shared_memory >= 200 << 10 else 3, 4)
+
+    def _split(self, tile: ProductTile, rows: int, weight: Weight, splittable: bool) -> ProductTile:
+        width, depth = weight.shape
+        programs = cdiv(width, tile.width) * cdiv(rows, tile.rows)
+        most = min(
+            MOST_SPLITS * SKINNY_ROWS // max(rows, SKINNY_ROWS), self.chip.multiprocessors // programs, depth // 256
+        )
+        return tile._replace(splits=1 << max(most, 1).bit_length() - 1) if splittable else tile
 
     def prefill_attention(self) -> AttentionTile:
         return self._attention(128, 64, warps=8, stages=3)
@@ -81,7 +107,7 @@ class Tuning:
 
     def last_attention(self, rows: int) -> AttentionTile:
         """The more programs there are, the smaller each is, so that most are on the chip at once."""
-        crowding = rows * self.spec.kv_heads / self.chip.multiprocessors
+        crowding = rows * self.groups / self.chip.multiprocessors
         if crowding < 1.5:
             return self._attention(16, 64, warps=2, stages=3)._replace(merged_rows=32)
         tile = self._attention(16, 32 if crowding < 20 else 16, warps=1, stages=3)
@@ -90,8 +116,17 @@ class Tuning:
 
     def _attention(self, rows: int, slots: int, warps: int, stages: int) -> AttentionTile:
         """Sizes are for 128 channels of 2 bytes, and shrink for larger heads or less shared memory."""
+        if self.spec.latent:
+            return self._latent_attention()
         head_bytes = self.dim_block * ITEM_BYTES[self.spec.dtype]
         shrink = max(head_bytes // 256, 1) * (2 if self.chip.shared_memory < 128 << 10 else 1)
         rows = max(rows // shrink, next_power_of_2(self.ratio), 16)
-        items = cdiv(2 * self.chip.multiprocessors, self.spec.kv_heads)
+        items = cdiv(2 * self.chip.multiprocessors, self.groups)
         return AttentionTile(rows, max(slots // shrink, PAGE_SIZE), warps, stages, items)
+
+    def _latent_attention(self) -> AttentionTile:
+        """One program fills a multiprocessor."""
+        items = cdiv(self.chip.multiprocessors, self.groups)
+        if self.hopper_attention:
+            return AttentionTile(64, 64, 8, 1, items)
+        return AttentionTile(16, 16, 4, 1 if self.spec.dtype == "float32" else 3, items)

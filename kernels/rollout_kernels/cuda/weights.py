@@ -8,14 +8,15 @@ import numpy as np
 import triton.language as tl
 
 from rollout_kernels.batch import places_in_runs
-from rollout_kernels.copies import Copy, parts_of
+from rollout_kernels.copies import Adapted, Copy, parts_of
+from rollout_kernels.cuda.buffers import scales_of
 from rollout_kernels.cuda.kernels.copy import MATRIX_WIDTH, TILES_PER_JOB, copy_pieces
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.cuda.runtime import Pointer, Runtime, launch
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import framework_of, view
-from rollout_kernels.frameworks.views import FLOAT_BYTES, TensorView
-from rollout_kernels.model import Weight
+from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8, TensorView
+from rollout_kernels.model import FP8_BLOCK, Weight
 
 STAGING_BYTES = 256 << 20  # at a time, unless one tensor is larger
 _TILES = {"columns": (16, 512), "rows": (64, 128), None: (32, 64)}
@@ -24,7 +25,7 @@ _RANK_STEP = 32
 _NO_FACTORS = (0,) * (2 * MATRIX_WIDTH.value + 1)
 # By the weight's dtype. Float32 factors are split in two for the tensor cores, which keeps the product about 8 bits
 # finer than the weight. Without them a rank of 64 would take longer than the copy.
-_PRECISIONS = {"bfloat16": "bf16x3", "float16": "tf32x3", "float32": "ieee"}
+_PRECISIONS = {"bfloat16": "bf16x3", "float16": "tf32x3", "float32": "ieee", FP8: "tf32"}
 
 Matrix = tuple[int, int, int, int, int]  # as the kernel reads it
 
@@ -40,6 +41,8 @@ class Kind(NamedTuple):
     source: str
     target: str
     axis: str | None
+    scale_rows: int
+    source_scales: str | None = None
     factors: str | None = None
     rank: int = 0  # padded
 
@@ -60,7 +63,7 @@ class WeightWriter:
         for tensor in tensors:
             parts = parts_of(tensor)
             views = [view(part) for part in parts]
-            scale = int(np.float32(tensor.scale).view(np.int32)) if len(parts) > 1 else 0
+            scale = int(np.float32(tensor.scale).view(np.int32)) if isinstance(tensor, Adapted) else 0
             sources.append(Source(views, scale))
             for part, memory in zip(parts, views, strict=True):
                 producers[type(part), memory.device] = part
@@ -119,13 +122,15 @@ class WeightWriter:
         ]
         program = []
         for kind, indices in kinds.items():
-            tile_rows, tile_columns = _ADAPTED_TILE if kind.factors else _TILES[kind.axis]
+            tile_rows, tile_columns = _tile(kind)
             jobs = _jobs(np.array(indices), table, tile_rows, tile_columns)
             uploads.append((layout.take("int32", jobs.size), jobs))
             constants = {
-                "SOURCE": getattr(tl, kind.source),
-                "TARGET": getattr(tl, kind.target),
-                "FACTORS": kind.factors and getattr(tl, kind.factors),
+                "SOURCE": triton_type(kind.source),
+                "TARGET": triton_type(kind.target),
+                "SOURCE_SCALES": kind.source_scales and triton_type(kind.source_scales),
+                "SCALE_ROWS": kind.scale_rows,
+                "FACTORS": kind.factors and triton_type(kind.factors),
                 "PRECISION": _PRECISIONS[kind.target] if kind.factors == "float32" else "ieee",
                 "CONTIGUOUS": kind.axis,
                 "VERIFY": copies[0].verify,
@@ -156,24 +161,38 @@ class WeightWriter:
             address = target.plus(copy.target_row * columns).address
             matrix = _matrix(base, copy, copy.source_row, copy.rows, copy.source_column, columns)
         axis = None if address % 16 else _contiguous_axis(*matrix)
+        kind, scale_rows = Kind(base.dtype, target.dtype, axis, copy.target.scale_rows), copy.target.scale_rows
+        scales = scale_rows and scales_of(copy.target, target, copy.target_row // scale_rows).address
         if not factors:
-            return (address, *matrix, *_NO_FACTORS), Kind(base.dtype, target.dtype, axis)
+            return (address, *matrix, *_NO_FACTORS, scales), kind
+        if len(factors) == 1:
+            rows, blocks = factors[0].shape[:-3:-1] if copy.transposed else factors[0].shape[-2:]
+            fields = *_matrix(factors[0], copy, 0, rows, 0, blocks), copy.source_row, copy.source_column, 0, 0, 0, 0
+            return (address, *matrix, *fields, scales), kind._replace(source_scales=factors[0].dtype)
         rank = source.parts[1].shape[-1]
         left = _matrix(factors[0], copy, copy.source_row, copy.rows, 0, rank)
         right = _matrix(factors[1], copy, 0, rank, copy.source_column, columns)
         if not axis == _contiguous_axis(*left) == _contiguous_axis(*right):
             axis = None
-        kind = Kind(base.dtype, target.dtype, axis, factors[0].dtype, 16 if rank <= 16 else round_up(rank, _RANK_STEP))
-        return (address, *matrix, *left, *right, source.scale_bits), kind
+        kind = kind._replace(axis=axis, factors=factors[0].dtype, rank=16 if rank <= 16 else round_up(rank, _RANK_STEP))
+        return (address, *matrix, *left, *right, source.scale_bits, scales), kind
+
+
+def triton_type(dtype: str) -> Any:
+    return tl.float8e4nv if dtype == FP8 else getattr(tl, dtype)
+
+
+def _tile(kind: Kind) -> tuple[int, int]:
+    return (FP8_BLOCK, FP8_BLOCK) if kind.scale_rows else _ADAPTED_TILE if kind.factors else _TILES[kind.axis]
 
 
 def _stages(kind: Kind, shared_memory: int) -> int:
-    """The product takes so many registers that a multiprocessor runs one block, which must load tiles ahead."""
+    """A product takes so many registers that a multiprocessor runs one block, which must load tiles ahead."""
     if not (kind.factors and kind.axis):
         return 1
-    rows, columns = _ADAPTED_TILE
+    rows, columns = _tile(kind)
     tile = rows * columns * FLOAT_BYTES[kind.source] + (rows + columns) * kind.rank * FLOAT_BYTES[kind.factors]
-    return max(1, min(3, (shared_memory - (32 << 10)) // tile))  # the rest is for changes of layout
+    return max(1, min(3, (shared_memory - 4 * rows * columns) // tile))  # the rest is for changes of layout
 
 
 def _staged_bytes(part: TensorView) -> int:

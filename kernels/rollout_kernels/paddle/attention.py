@@ -52,7 +52,7 @@ class Attention:
         self._shared = place.upload(shared.ravel()) if (shared != own).any() else None
 
     def __call__(self, queries: Tensor, cache: Tensor) -> Tensor:
-        """A row of `queries` is a token's heads, already scaled. A row of `cache` is a slot's keys, then its values."""
+        """A row of `queries` is a token's heads, already scaled. A row of `cache` is a slot's keys, then any values."""
         grouped = queries.reshape([queries.shape[0] * self._spec.kv_heads, -1])
         parts = zip(*(self._attend(tile, grouped, cache) for tile in self._tiles), strict=True)
         outputs, log_sums = (paddle.concat(part) for part in parts)
@@ -60,20 +60,21 @@ class Attention:
         if self._shared is not None:
             share = (log_sums.gather(self._shared) - log_sums.gather(self._own)).sigmoid()
             result = result + (outputs.gather(self._shared) - result) * share
-        return result.reshape(queries.shape)
+        return result.reshape([queries.shape[0], -1])
 
     def _attend(self, tile: Tile, queries: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
         """For each query: the weighted mean of the values, and the log-sum-exp of the scores."""
-        place, kv_heads, head_dim = self._place, self._spec.kv_heads, self._spec.head_dim
-        group = self._spec.heads // kv_heads
+        place, spec, kv_heads = self._place, self._spec, self._spec.kv_heads
         runs, rows, keys = tile.mask.shape
-        queries = queries.gather(tile.query_rows).reshape([kv_heads, runs, rows, head_dim])
-        heads = place.cast(cache.gather(tile.cache_slots), "float32").reshape([runs, keys, 2 * kv_heads, head_dim])
+        queries = queries.gather(tile.query_rows).reshape([kv_heads, runs, rows, spec.key_width])
+        heads = place.cast(cache.gather(tile.cache_slots), "float32").reshape([runs, keys, -1, spec.key_width])
         heads = heads.transpose([2, 0, 1, 3])
         scores = place.matmul(queries, heads[:kv_heads], transpose=True) + tile.mask
         weights = paddle.nn.functional.softmax(scores)  # on the CPU it gives no denormals, which make products crawl
         log_sums = scores.max(-1) - weights.max(-1).log()  # several times quicker than `logsumexp`
-        return place.matmul(weights, heads[kv_heads:]).reshape([-1, group, head_dim]), log_sums.reshape([-1, group, 1])
+        means = place.matmul(weights, heads[..., : spec.value_width] if spec.latent else heads[kv_heads:])
+        group = spec.heads // kv_heads
+        return means.reshape([-1, group, spec.value_width]), log_sums.reshape([-1, group, 1])
 
     def _plan(self, spans: Spans, page_table: Ints, result_rows: np.ndarray, causal: bool) -> None:
         """Add tiles for the spans, and note in `result_rows` where each of their tokens and heads comes out."""
@@ -99,7 +100,7 @@ class Attention:
         for size in np.unique(size_class):
             members = np.flatnonzero(size_class == size)
             members = members[np.argsort(runs.keys[members], kind="stable")]
-            floats_per_key = 2 * spec.kv_heads * spec.head_dim + spec.heads * runs.tokens[members].max()
+            floats_per_key = spec.slot_width + spec.heads * runs.tokens[members].max()
             count = max(1, self._place.tile_bytes // (4 * floats_per_key * runs.keys[members[-1]]))
             for first in range(0, len(members), count):
                 yield Runs(*(field[members[first : first + count], None] for field in runs))

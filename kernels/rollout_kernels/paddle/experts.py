@@ -38,14 +38,19 @@ class Mixer:
 
     def _route(self, inputs: Tensor, experts: Experts) -> tuple[np.ndarray, np.ndarray]:
         """Each row's experts and their weights, both [rows, top_k]."""
-        router = self._place.cast(self._weights[experts.router], "float32")
-        probabilities = paddle.nn.functional.softmax(self._place.matmul(inputs, router, transpose=True)).numpy()
-        scores = probabilities + self._weights[experts.choice_bias].numpy() if experts.choice_bias else probabilities
-        chosen = np.argsort(-scores, axis=1, kind="stable")[:, : self._routing.top_k]
-        shares = np.take_along_axis(probabilities, chosen, axis=1)
-        if self._routing.normalize:
-            shares /= np.maximum(shares.sum(1, keepdims=True), 1e-12)
-        return chosen, shares
+        routing, router = self._routing, self._place.cast(self._weights[experts.router], "float32")
+        logits = self._place.matmul(inputs, router, transpose=True)
+        scores = (logits.sigmoid() if routing.sigmoid else paddle.nn.functional.softmax(logits)).numpy()
+        merits = scores + self._weights[experts.choice_bias].numpy() if experts.choice_bias else scores
+        if routing.top_groups < routing.groups:
+            grouped = merits.reshape(len(merits), routing.groups, -1)
+            places = np.argsort(-np.sort(grouped)[..., -2:].sum(-1), kind="stable").argsort()
+            merits = np.where(places[..., None] < routing.top_groups, grouped, -np.inf).reshape(merits.shape)
+        chosen = np.argsort(-merits, axis=1, kind="stable")[:, : routing.top_k]
+        shares = np.take_along_axis(scores, chosen, axis=1)
+        if routing.normalize:
+            shares /= np.maximum(shares.sum(1, keepdims=True), routing.least_sum)
+        return chosen, shares * np.float32(routing.scale)
 
     def _mix_across_ranks(
         self, inputs: Tensor, chosen: np.ndarray, shares: np.ndarray, own: np.ndarray, experts: Experts
@@ -110,4 +115,4 @@ class EmptyStep:
     def _skip(self, *arguments: Any, **named: Any) -> None:
         pass
 
-    embed = project_qkv = attend = project_gated = add_projection = sample = _skip
+    embed = project_qkv = project_latent = attend = expand_values = project_gated = add_projection = sample = _skip

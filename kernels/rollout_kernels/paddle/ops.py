@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from rollout_kernels.batch import Batch, Drawn, Ints
-from rollout_kernels.model import Experts, Linear, ModelSpec, Weight
+from rollout_kernels.model import Experts, LatentWeights, Linear, ModelSpec, Weight
 from rollout_kernels.paddle.attention import Attention
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.experts import Mixer
@@ -69,16 +69,29 @@ class Step:
             parts = [self._norm(queries, head_norms[0]), self._norm(keys, head_norms[1]), values]
             heads = paddle.concat(parts, axis=1).flatten(1)
         queries, entries = self._rotate(heads).split([spec.heads * spec.head_dim, -1], axis=1)
-        entries = self._place.cast(entries, spec.dtype)
-        self._cache[layer].scatter_(
-            self._live_slots, entries if self._live_rows is None else entries.gather(self._live_rows)
-        )
-        if self._batch.on_cached:
-            self._batch.on_cached(layer)
+        self._write_cache(entries, layer)
         return queries
+
+    def project_latent(self, hidden: Tensor, norm: Weight, weights: LatentWeights, layer: int) -> Tensor:
+        spec, latent, rows = self._spec, self._spec.latent, hidden.shape[0]
+        assert latent is not None
+        down = self._multiply(self._norm(hidden, norm), weights.down)
+        queries, compressed, key = down.split([-1, latent.rank, spec.head_dim], axis=1)
+        if weights.query:
+            queries = self._multiply(self._norm(queries, weights.query[0], latent.norm_eps), weights.query[1])
+        plain, rotated = queries.reshape([rows, spec.heads, -1]).split([latent.key_dim, -1], axis=2)
+        rotated, key = self._rotate(paddle.concat([rotated.flatten(1), key], axis=1)).split([-1, spec.head_dim], axis=1)
+        self._write_cache(paddle.concat([self._norm(compressed, weights.norm, latent.norm_eps), key], axis=1), layer)
+        absorbed = self._by_head(plain * spec.score_scale, weights.up, slice(latent.key_dim), transpose=False)
+        return paddle.concat([absorbed, rotated.reshape([rows, spec.heads, -1])], axis=2).flatten(1)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
         return self._attention(queries, self._cache[layer])
+
+    def expand_values(self, attended: Tensor, up: Weight) -> Tensor:
+        assert self._spec.latent is not None
+        by_head = attended.reshape([attended.shape[0], self._spec.heads, -1])
+        return self._by_head(by_head, up, slice(self._spec.latent.key_dim, None), transpose=True).flatten(1)
 
     def project_gated(self, hidden: Tensor, norm: Weight, gate_up: Linear) -> Tensor:
         return self._gated(self._norm(hidden, norm), gate_up)
@@ -110,8 +123,23 @@ class Step:
             logits = paddle.concat([self._place.matmul(hidden, tile, transpose=True) for tile in tiles], axis=1)
         self.drawn = Sampler(self._place, spec.vocab_limit).draw(logits, sampling, self._batch.id_lists)
 
-    def _norm(self, inputs: Tensor, weight: Weight) -> Tensor:
-        scale = ((inputs * inputs).mean(-1, keepdim=True) + self._spec.norm_eps).rsqrt()
+    def _write_cache(self, entries: Tensor, layer: int) -> None:
+        entries = self._place.cast(entries, self._spec.dtype)
+        self._cache[layer].scatter_(
+            self._live_slots, entries if self._live_rows is None else entries.gather(self._live_rows)
+        )
+        if self._batch.on_cached:
+            self._batch.on_cached(layer)
+
+    def _by_head(self, inputs: Tensor, weight: Weight, rows: slice, transpose: bool) -> Tensor:
+        """[tokens, heads, channels] times those rows of each head's part of the weight."""
+        place = self._place
+        matrices = self._weights[weight].reshape([self._spec.heads, -1, weight.shape[1]])[:, rows]
+        product = place.matmul(place.cast(inputs, self._spec.dtype).transpose([1, 0, 2]), matrices, transpose)
+        return place.cast(product, "float32").transpose([1, 0, 2])
+
+    def _norm(self, inputs: Tensor, weight: Weight, eps: float | None = None) -> Tensor:
+        scale = ((inputs * inputs).mean(-1, keepdim=True) + (eps or self._spec.norm_eps)).rsqrt()
         return inputs * scale * self._place.cast(self._weights[weight], "float32")
 
     def _gated(self, inputs: Tensor, gate_up: Linear) -> Tensor:
@@ -138,12 +166,12 @@ class Step:
         spec, rotary = self._spec, self._spec.rotary
         angles = positions.astype(np.float32)[:, None] * rotary.frequencies
         cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
-        query_scale = spec.scales.attention * spec.head_dim**-0.5
-        kinds = self._place.upload(np.repeat(range(3), [spec.heads, spec.kv_heads, spec.kv_heads]))
+        value_heads = 0 if spec.latent else spec.kv_heads
+        kinds = self._place.upload(np.repeat(range(3), [spec.heads, spec.kv_heads, value_heads]))
 
         def spread(first: np.ndarray, second: np.ndarray, value: float) -> Tensor:
             key = np.stack([first, second], axis=-1 if rotary.interleaved else -2).reshape(-1, spec.head_dim)
-            factors = np.stack([key * query_scale, key, np.full_like(key, value)], axis=1, dtype=np.float32)
+            factors = np.stack([key * spec.score_scale, key, np.full_like(key, value)], axis=1, dtype=np.float32)
             return self._place.upload(factors).gather(kinds, axis=1).flatten(1)
 
         return spread(cos, cos, 1), spread(-sin, sin, 0)

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from rollout_kernels import frameworks
-from rollout_kernels.copies import Copy, parts_of
+from rollout_kernels.copies import Copy, Scaled, parts_of
 from rollout_kernels.device import CPU
 from rollout_kernels.paddle.place import Place
 
@@ -18,6 +18,7 @@ Cut = tuple[slice, ...]
 
 
 def copy_on_host(tensor: Any, copy: Copy, weight: Tensor) -> bool:
+    tensor, copy = _unscaled(tensor, copy)
     views, target_view = [frameworks.host_view(part) for part in parts_of(tensor)], frameworks.view(weight)
     source, *factors = (_part(view.numpy(), cut, copy) for view, cut in _cuts(views, copy))
     factors = [factor.astype(np.float32, copy=False) for factor in factors]
@@ -37,6 +38,7 @@ def copy_on_host(tensor: Any, copy: Copy, weight: Tensor) -> bool:
 
 
 def copy_on_device(tensor: Any, copy: Copy, weight: Tensor, place: Place) -> bool:
+    tensor, copy = _unscaled(tensor, copy)
     values, *factors = (_on_device(*cut, copy, place) for cut in _cuts(parts_of(tensor), copy))
     if factors:
         left, right = (factor.astype("float32") for factor in factors)
@@ -47,6 +49,12 @@ def copy_on_device(tensor: Any, copy: Copy, weight: Tensor, place: Place) -> boo
         return bool((weight[rows].astype("float32") == values.astype("float32")).all())
     weight[rows] = values
     return bool(values.astype("float32").isfinite().all())
+
+
+def _unscaled(tensor: Any, copy: Copy) -> tuple[Any, Copy]:
+    if not isinstance(tensor, Scaled):
+        return tensor, copy
+    return tensor.numpy(copy.source_matrix), copy._replace(source_matrix=None)
 
 
 def _cuts(parts: Sequence[Any], copy: Copy) -> list[tuple[Any, Cut]]:

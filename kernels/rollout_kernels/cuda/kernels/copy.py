@@ -1,14 +1,16 @@
-"""The weight copy: transpose, add a low-rank product, cast and check in one pass."""
+"""The weight copy: transpose, scale or add a low-rank product, cast or quantise, and check in one pass."""
 
 import triton
 import triton.language as tl
 
+from rollout_kernels.cuda.kernels.fp8 import FP8_BLOCK, scale_for
 from rollout_kernels.cuda.kernels.overlap import wait_for_inputs
 
-# A piece is the target's address, three matrices (the source and its two factors), and the bits of their scale.
+# A piece is the target's address, the source, its two factors and the bits of their scale, and the address of the
+# target's scales. An FP8 source has its scales in place of the factors, and then the piece's first row and column.
 # A matrix is: address, rows, columns, row stride and column stride.
 MATRIX_WIDTH = tl.constexpr(5)
-PIECE_WIDTH = tl.constexpr(17)
+PIECE_WIDTH = tl.constexpr(18)
 TILES_PER_JOB = tl.constexpr(16)
 
 
@@ -41,6 +43,8 @@ def copy_pieces(
     jobs: tl.tensor,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
+    SOURCE_SCALES: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     FACTORS: tl.constexpr,
     PRECISION: tl.constexpr,
     CONTIGUOUS: tl.constexpr,
@@ -54,7 +58,7 @@ def copy_pieces(
 ) -> None:
     """A job is a piece and its first tile. CONTIGUOUS is the unit-stride axis of all its matrices, if all is aligned.
 
-    FACTORS is their type, or None if the pieces have none.
+    SOURCE_SCALES and FACTORS are their types, or None. With SCALE_ROWS the target is FP8, and a tile is its block.
     """
     wait_for_inputs(PDL)
     index, first = tl.load(jobs + 2 * tl.program_id(0)), tl.load(jobs + 2 * tl.program_id(0) + 1)
@@ -67,10 +71,14 @@ def copy_pieces(
     if FACTORS is not None:
         left = _matrix(piece + 1 + MATRIX_WIDTH, FACTORS, CONTIGUOUS)
         right = _matrix(piece + 1 + 2 * MATRIX_WIDTH, FACTORS, CONTIGUOUS)
-        scale = tl.load(piece + PIECE_WIDTH - 1).to(tl.int32).to(tl.float32, bitcast=True)
+        scale = tl.load(piece + PIECE_WIDTH - 2).to(tl.int32).to(tl.float32, bitcast=True)
+    if SOURCE_SCALES is not None:
+        source_scales = _matrix(piece + 1 + MATRIX_WIDTH, SOURCE_SCALES, None)
+        first_row, first_column = tl.load(piece + 1 + 2 * MATRIX_WIDTH), tl.load(piece + 2 + 2 * MATRIX_WIDTH)
+    target_scales = tl.load(piece + PIECE_WIDTH - 1).to(tl.pointer_type(tl.float32))
 
     across = tl.cdiv(columns, BLOCK_COLUMNS)
-    bad = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.int1)
+    bad = tl.zeros((1,) if SCALE_ROWS else (BLOCK_ROWS, BLOCK_COLUMNS), tl.int1)
     end = tl.minimum(first + TILES_PER_JOB, across * tl.cdiv(rows, BLOCK_ROWS))
     for tile in tl.range(first, end, num_stages=STAGES):
         row = (tile // across * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
@@ -83,14 +91,25 @@ def copy_pieces(
                 rank = step * BLOCK_RANK + tl.arange(0, BLOCK_RANK)
                 lefts, rights = _tile(left, row, rank[None, :]), _tile(right, rank[:, None], column)
                 product = tl.dot(lefts, rights, product, input_precision=PRECISION)
-            values = (values.to(tl.float32) + scale * product).to(TARGET)
-        elif SOURCE != TARGET:
-            values = values.to(tl.float32).to(TARGET)
+            values = values.to(tl.float32) + scale * product
+        if SOURCE_SCALES is not None:
+            factors = _tile(source_scales, (first_row + row) // FP8_BLOCK, (first_column + column) // FP8_BLOCK)
+            values = values.to(tl.float32) * factors.to(tl.float32)
         places = target + row.to(tl.int64) * columns + column
-        if VERIFY:
-            bad |= tl.load(places, inside, 0.0).to(tl.float32) != values.to(tl.float32)
+        if SCALE_ROWS:
+            values = values.to(tl.float32)
+            highest = tl.max(tl.where(values == values, tl.abs(values), float("inf")))
+            bad |= tl.full((1,), highest, tl.float32) == float("inf")
+            stored = tile // across * (FP8_BLOCK // SCALE_ROWS) + tl.arange(0, FP8_BLOCK // SCALE_ROWS)
+            tl.store(target_scales + stored * across + tile % across, scale_for(highest), stored * SCALE_ROWS < rows)
+            tl.store(places, (values * (1 / scale_for(highest))).to(TARGET), inside)
         else:
-            tl.store(places, values, inside)
-            bad |= ~(tl.abs(values.to(tl.float32)) < float("inf"))
+            if values.dtype != TARGET:
+                values = values.to(tl.float32).to(TARGET)
+            if VERIFY:
+                bad |= tl.load(places, inside, 0.0).to(tl.float32) != values.to(tl.float32)
+            else:
+                tl.store(places, values, inside)
+                bad |= ~(tl.abs(values.to(tl.float32)) < float("inf"))
     if tl.max(bad.to(tl.int32)) > 0:
         tl.store(failed + index, 1)

@@ -3,9 +3,20 @@
 import triton
 import triton.language as tl
 
-from rollout_kernels.cuda.kernels.matmul import multiply_tiles, store_tile, weight_rows
+from rollout_kernels.cuda.kernels.matmul import multiply_tiles, store_tile
 from rollout_kernels.cuda.kernels.overlap import start_next, wait_for_inputs
 from rollout_kernels.cuda.kernels.rows import projected
+
+
+@triton.jit
+def _within_top_groups(merit: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP: tl.constexpr) -> tl.tensor:
+    expert, group = tl.arange(0, merit.shape[0]), tl.arange(0, triton.next_power_of_2(GROUPS))
+    member = expert[None, :] // SIZE == group[:, None]
+    merits = tl.where(member, merit[None, :], float("-inf"))
+    highest, best = tl.max(merits, 1, return_indices=True)
+    worth = highest + tl.max(tl.where(expert[None, :] == best[:, None], float("-inf"), merits), 1)
+    ahead = (worth[None, :] > worth[:, None]) | ((worth[None, :] == worth[:, None]) & (group[None, :] < group[:, None]))
+    return tl.max(tl.where(tl.sum(ahead.to(tl.int32), 1)[:, None] < TOP, merits, float("-inf")), 0)
 
 
 @triton.jit
@@ -25,13 +36,17 @@ def route(
     EXPERT_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
     CHOICE_BLOCK: tl.constexpr,
-    NORMALIZE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    LEAST_SUM: tl.constexpr,
+    SCALE: tl.constexpr,
     SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A row chooses -1 if it is finished, is padding from `rows` up, or is routed by another of the `sharers`.
 
-    `routes` gets every running row's choices all the same.
+    `routes` gets every running row's choices all the same. Without LEAST_SUM the weights are not normalised.
     """
     row = tl.program_id(0)
     expert, choice = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
@@ -39,25 +54,30 @@ def route(
     wait_for_inputs(PDL)
     running = tl.load(live + row, row < rows, 0) != 0
     scores = projected(logits, None, expert, (expert < EXPERTS) & running, rows, EXPERTS, SPLITS)
-    scores = tl.where(expert < EXPERTS, scores, float("-inf"))
-    chances = tl.exp(scores - tl.max(scores))
-    chances /= tl.sum(chances)
+    if SIGMOID:
+        chances = tl.sigmoid(scores)
+    else:
+        scores = tl.where(expert < EXPERTS, scores, float("-inf"))
+        chances = tl.exp(scores - tl.max(scores))
+        chances /= tl.sum(chances)
     merit = chances
     if choice_bias is not None:
         merit += tl.load(choice_bias + expert, expert < EXPERTS, 0.0)
     # A row of NaN must still choose distinct experts; the sampler reports it.
     merit = tl.where(expert < EXPERTS, tl.where(merit > -1e30, merit, -1e30), float("-inf"))
+    if TOP_GROUPS < GROUPS:
+        merit = _within_top_groups(merit, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
     chosen, weight = tl.zeros((CHOICE_BLOCK,), tl.int32), tl.zeros((CHOICE_BLOCK,), tl.float32)
     for index in range(TOP_K):
         best = tl.argmax(merit, 0)
         chosen = tl.where(choice == index, best, chosen)
         weight = tl.where(choice == index, tl.sum(tl.where(expert == best, chances, 0.0)), weight)
         merit = tl.where(expert == best, float("-inf"), merit)
-    if NORMALIZE:
-        weight /= tl.maximum(tl.sum(weight), 1e-12)
+    if LEAST_SUM is not None:
+        weight /= tl.maximum(tl.sum(weight), LEAST_SUM)
     tl.store(choices + row * TOP_K + choice, tl.where(running & (row % sharers == place), chosen, -1), choice < TOP_K)
     tl.store(routes + (row * LAYERS + layer) * TOP_K + choice, chosen, choice < TOP_K)
-    tl.store(weights + row * TOP_K + choice, weight, choice < TOP_K)
+    tl.store(weights + row * TOP_K + choice, weight * SCALE, choice < TOP_K)
 
 
 @triton.jit
@@ -92,7 +112,9 @@ def list_pairs(
 def expert_product(
     out: tl.tensor,
     inputs: tl.tensor,
+    input_scales: tl.tensor,
     weight: tl.tensor,
+    weight_scales: tl.tensor,
     counts: tl.tensor,
     lists: tl.tensor,
     capacity: tl.tensor,
@@ -101,6 +123,7 @@ def expert_product(
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -120,12 +143,12 @@ def expert_product(
     m = (tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
     used = m < tl.load(counts + expert)
     pair = (expert * capacity + m if lists is None else tl.load(lists + expert * capacity + m, used, 0)).to(tl.int64)
-    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    rows = weight + (expert * (2 if GATED else 1) * WIDTH + weight_rows(n, WIDTH, GATED)) * DEPTH
     total = multiply_tiles(
-        rows, inputs + pair // PAIRS_PER_INPUT * DEPTH, used, 0, DEPTH, BLOCK_K, DEPTH % BLOCK_K == 0, False
-    )
-    store_tile(out + pair * WIDTH, used, total, WIDTH, GATED)
+        weight, weight_scales, inputs, input_scales, expert * (2 if GATED else 1) * WIDTH, tl.program_id(0),
+        pair // PAIRS_PER_INPUT, used, WIDTH, DEPTH, 0, DEPTH,
+        SCALE_ROWS, GATED, BLOCK_N, BLOCK_K, DEPTH % BLOCK_K == 0, False,
+    )  # fmt: skip
+    store_tile(out + pair * WIDTH, used, total, tl.program_id(0), WIDTH, GATED, False)
 
 
 @triton.jit

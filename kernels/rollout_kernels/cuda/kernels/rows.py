@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from rollout_kernels import batch
+from rollout_kernels.cuda.kernels.fp8 import store_quantised
 from rollout_kernels.cuda.kernels.overlap import start_next, wait_for_inputs
 
 PAGE_SIZE = tl.constexpr(batch.PAGE_SIZE)
@@ -82,6 +83,8 @@ def projected(
 def add_and_norm(
     normed: tl.tensor,
     unrounded: tl.tensor,
+    quantised: tl.tensor,
+    scales: tl.tensor,
     residual: tl.tensor,
     parts: tl.tensor,
     bias: tl.tensor,
@@ -108,6 +111,8 @@ def add_and_norm(
     tl.store(normed + places, values, inside)
     if unrounded is not None:
         tl.store(unrounded + places, values, inside)
+    if quantised is not None:
+        store_quantised(quantised, scales, values.to(normed.dtype.element_ty), 0, HIDDEN)
 
 
 @triton.jit

@@ -1,0 +1,113 @@
+"""The launches of a product with a weight: cuBLAS's or Triton's, and before one in FP8 the rounding of its inputs."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from triton import cdiv, next_power_of_2
+
+from rollout_kernels.cuda.buffers import Weights, Workspace, scales_of
+from rollout_kernels.cuda.kernels import fp8, matmul, rows
+from rollout_kernels.cuda.runtime import Call, Launch, Pointer, Product, launch
+from rollout_kernels.cuda.tuning import ROW_TILES, SKINNY_ROWS, ProductTile, Tuning
+from rollout_kernels.model import FP8_BLOCK, Linear, Weight
+
+
+class Projected(NamedTuple):
+    """A product whose partial sums and bias are left for the kernel that reads it to add up."""
+
+    parts: Pointer | None
+    bias: Pointer | None
+    splits: int
+
+
+@dataclass
+class Products:
+    """Appends to `program`."""
+
+    tuning: Tuning
+    weights: Weights
+    work: Workspace
+    program: list[Launch | Product | Call] = field(default_factory=list)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Pointer | int | None, **options: Any) -> None:
+        self.program.append(launch(kernel, grid, *args, **options))
+
+    def pointer(self, weight: Weight | None) -> Pointer | None:
+        return None if weight is None else self.weights.pointers[weight]
+
+    def project(self, inputs: Pointer, linear: Linear, count: int, exact: bool = False) -> Projected:
+        """Into the scratch area, in float32 if `exact` or if there is little of it."""
+        tile = self.tuning.product(count, linear.weight, splittable=True)
+        little = tile and (tile.splits > 1 or count <= SKINNY_ROWS)
+        out = self.work.scratch.cast("float32" if exact or little else inputs.dtype)
+        self._multiply(out, inputs, linear.weight, count, tile)
+        return Projected(out, self.pointer(linear.bias), tile.splits if tile else 1)
+
+    def multiply(self, out: Pointer, inputs: Pointer, weight: Weight, count: int, add: bool = False) -> Pointer:
+        self._multiply(out, inputs, weight, count, self.tuning.product(count, weight, splittable=False), add=add)
+        return out
+
+    def gated(self, inputs: Pointer, gate_up: Linear, count: int) -> Pointer:
+        out, width = self.work.gated, gate_up.weight.shape[0] // 2
+        tile = self.tuning.product(count, gate_up.weight, splittable=False)
+        if tile and not gate_up.bias:
+            self._multiply(out, inputs, gate_up.weight, count, tile, gated=True)
+        else:
+            parts, bias, splits = self.project(inputs, gate_up, count)
+            self.launch(rows.gate, (count, cdiv(width, 2048)), out, parts, bias, WIDTH=width, BLOCK=2048, SPLITS=splits)
+        return out
+
+    def operands(self, inputs: Pointer, weight: Weight, count: int, tile: ProductTile) -> tuple[Pointer | None, ...]:
+        """The inputs, their scales, the weight and its scales, as a kernel takes them."""
+        values, depth = self.weights.pointers[weight], weight.shape[1]
+        if not weight.scale_rows:
+            return inputs, None, values, None
+        if inputs == self.work.normed:
+            return *self.work.quantised_normed, values, scales_of(weight, values)
+        if tile.rounds_inputs:
+            return inputs, None, values, scales_of(weight, values)
+        block = min(max(next_power_of_2(depth), FP8_BLOCK), 1024 if count <= SKINNY_ROWS else 4096)
+        self.launch(fp8.quantise, (count, cdiv(depth, block)), *self.work.quantised, inputs, WIDTH=depth, BLOCK=block)
+        return *self.work.quantised, values, scales_of(weight, values)
+
+    def _multiply(
+        self,
+        out: Pointer,
+        inputs: Pointer,
+        weight: Weight,
+        count: int,
+        tile: ProductTile | None,
+        gated: bool = False,
+        add: bool = False,
+    ) -> None:
+        (stacked, depth), pointer = weight.shape, self.weights.pointers[weight]
+        if tile is None:
+            self.program.append(Product(out, inputs, pointer, count, stacked, depth, self.work.product_scratch, add))
+            return
+        width = stacked // 2 if gated else stacked
+        width_unit, depth_unit = math.gcd(width, 16), math.gcd(depth, tile.depth)
+        runs = cdiv(count, tile.rows * ROW_TILES)
+        grid = cdiv(count, tile.rows * runs), cdiv(stacked, tile.width), runs * tile.splits
+        upcoming = pointer.plus(stacked * depth)  # weights are stored in the order of their use
+        stored_after = self.weights.arena.address + self.weights.size - upcoming.address
+        ahead = self.tuning.prefetch_bytes if count <= tile.rows else 0
+        self.launch(
+            matmul.product,
+            grid,
+            *(out, *self.operands(inputs, weight, count, tile), count),
+            *(width // width_unit, depth // depth_unit, tile.splits),
+            ahead // (stacked * tile.splits) // 128 * 128,
+            min(ahead // 2, stored_after) // (math.prod(grid) * tile.warps) // 128 * 128,
+            WIDTH_UNIT=width_unit,
+            DEPTH_UNIT=depth_unit,
+            SCALE_ROWS=weight.scale_rows,
+            GATED=gated,
+            ADD=add,
+            BLOCK_M=tile.rows,
+            BLOCK_N=tile.width,
+            BLOCK_K=tile.depth,
+            WARPS=tile.warps,
+            warps=tile.warps,
+            stages=tile.stages,
+        )

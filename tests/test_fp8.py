@@ -1,0 +1,227 @@
+"""FP8: the weight copy and the products against NumPy, whole models against transformers, and FP8 checkpoints."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from checks import assert_on_policy, logprob_errors, random_prompts
+from layouts import EXPERT_LAYOUTS, arrays, per_expert
+from safetensors.torch import save_file
+from tiny import tiny_model
+
+from rollout import RolloutEngine, RolloutError, SamplingParams, WeightsError
+from rollout_kernels.copies import Adapted
+from rollout_kernels.cuda.buffers import scales_of
+from rollout_kernels.cuda.experts import HeldExperts, Routed
+from rollout_kernels.cuda.products import Products
+from rollout_kernels.frameworks.views import FP8, numpy_dtype
+from rollout_kernels.model import Linear
+
+SHORT = SamplingParams(n=2, max_tokens=2, ignore_eos=True)
+RAGGED = {"hidden_size": 328, "head_dim": 32, "intermediate_size": 200, "num_hidden_layers": 1}
+ALIGNED = {"hidden_size": 512, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 1}
+
+
+@pytest.fixture
+def fp8(cuda, monkeypatch):
+    import host_runtime
+
+    monkeypatch.setattr(host_runtime, "CHIP", host_runtime.CHIP._replace(capability=89, multiprocessors=32))
+    return cuda | {"quantization": "fp8", "dtype": "float16", "seed": 0}
+
+
+def in_blocks(matrix, rows=128):
+    """Its FP8 values, each block's scale, and their product."""
+    padded = np.pad(matrix.astype(np.float32), [(0, -matrix.shape[0] % rows), (0, -matrix.shape[1] % 128)])
+    blocks = padded.reshape(len(padded) // rows, rows, -1, 128)
+    scales = np.maximum(np.abs(blocks).max((1, 3), keepdims=True), np.float32(1e-10)) * np.float32(1 / 448)
+    values = (blocks * (1 / scales)).astype(numpy_dtype(FP8))
+    values, product = (a.reshape(padded.shape)[: len(matrix), : matrix.shape[1]] for a in (values, values * scales))
+    return values, scales[:, 0, :, 0], product.astype(np.float32)
+
+
+def download(gpu, pointer, *shape):
+    array = np.empty(shape, numpy_dtype(pointer.dtype))
+    with gpu.runtime.active():
+        gpu.runtime.download(pointer.address, array)
+    return array.astype(np.float32)
+
+
+def stored(engine, name):
+    gpu = engine._backend._gpu
+    weight, pointer = next(item for item in gpu.weights.pointers.items() if item[0].name == name)
+    rows, columns = np.arange(weight.shape[0]) // weight.scale_rows, np.arange(weight.shape[1]) // 128
+    scales = download(gpu, scales_of(weight, pointer), rows[-1] + 1, columns[-1] + 1)
+    return weight, download(gpu, pointer, *weight.shape) * scales[rows[:, None], columns]
+
+
+def assert_same_but_for_ties(found, expected):
+    """A value halfway between two of FP8's may round either way."""
+    assert np.isclose(found, expected, rtol=1e-5).mean() > 0.999
+    assert np.allclose(found, expected, rtol=0.15, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["live", "paddle split", "paddle stacks"])
+def test_the_copy_quantises_each_tensor_in_its_own_blocks(fp8, layout):
+    shape = {"num_experts": 3, "moe_intermediate_size": 136, "mlp_only_layers": [], "num_attention_heads": 6}
+    model = tiny_model("qwen3_moe", **RAGGED | shape)
+    with torch.no_grad():
+        model.model.layers[0].self_attn.q_proj.weight[:128, 128:256] = 0
+        model.model.layers[0].self_attn.k_proj.weight *= 1000
+    engine, state = RolloutEngine(model, **fp8), per_expert(arrays(model))
+    engine.update_weights(EXPERT_LAYOUTS[layout](model))
+    for name, parts in {
+        "self_attn.qkv_proj": [f"self_attn.{letter}_proj" for letter in "qkv"],
+        "mlp.experts.gate_up_proj": [f"mlp.experts.{e}.{part}_proj" for e in range(3) for part in ("gate", "up")],
+        "mlp.experts.down_proj": [f"mlp.experts.{e}.down_proj" for e in range(3)],
+    }.items():
+        expected = np.concatenate([in_blocks(state[f"model.layers.0.{part}.weight"])[2] for part in parts])
+        assert_same_but_for_ties(stored(engine, f"layers.0.{name}.weight")[1], expected)
+
+
+def test_an_adapter_is_merged_before_it_is_quantised_and_nan_is_refused(fp8):
+    model, name = tiny_model("llama", **RAGGED | {"num_attention_heads": 4}), "layers.0.mlp.down_proj.weight"
+    engine, base = RolloutEngine(model, **fp8), arrays(model)[f"model.{name}"]
+    engine.update_weights(model)
+    left, right = (np.random.default_rng(0).integers(-2, 3, size).astype("float32") for size in ((328, 4), (4, 200)))
+    engine.update_weights({name: Adapted(base, left, right, 0.5)}, partial=True, layout="torch")
+    assert_same_but_for_ties(stored(engine, name)[1], in_blocks(base + 0.5 * left @ right)[2])
+    for value in (np.nan, np.inf):
+        engine.update_weights(model)
+        base[300, 150] = value
+        with pytest.raises(WeightsError, match="not finite"):
+            engine.update_weights({name: base}, partial=True, layout="torch")
+
+
+def woken(model, options):
+    engine = RolloutEngine(model, **options)
+    engine.update_weights(model)
+    engine._backend.acquire_workspace()
+    return engine, engine._backend._gpu
+
+
+def run(gpu, program, uploads):
+    with gpu.runtime.active():
+        for pointer, array in uploads:
+            gpu.runtime.upload(pointer.address, array)
+        gpu.runtime.run(program)
+
+
+def uneven_inputs(rows, width):
+    rng = np.random.default_rng(rows)
+    return (rng.normal(size=(rows, width)) * rng.lognormal(size=(rows, 1)) * np.linspace(0.1, 1, width)).astype("f2")
+
+
+def silu_gated(projected):
+    gate, up = np.split(projected, 2, axis=-1)
+    return gate / (1 + np.exp(-gate)) * up
+
+
+def assert_close(found, expected, tolerance=3e-3):
+    assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("shape", [RAGGED, ALIGNED], ids=["ragged", "aligned"])
+@pytest.mark.parametrize("rows", [1, 20, 70, 140, 2500])
+def test_products_round_their_inputs_by_token_and_block(fp8, shape, rows):
+    if rows > 1000 and not torch.cuda.is_available():
+        pytest.skip("too slow for the interpreter")
+    engine, gpu = woken(tiny_model("llama", **shape, num_attention_heads=8), fp8)
+    (gate_up, matrix), work = stored(engine, "layers.0.mlp.gate_up_proj.weight"), gpu.work
+    inputs, products = uneven_inputs(rows, matrix.shape[1]), Products(gpu.tuning, gpu.weights, work)
+    source, expected = work.residual.cast("float16"), in_blocks(inputs, rows=1)[2] @ matrix.T
+    parts, _, splits = products.project(source, Linear(gate_up), rows)
+    products.gated(source, Linear(gate_up), rows)
+    run(gpu, products.program, [(source, inputs)])
+    assert_close(download(gpu, parts, splits, *expected.shape).sum(0), expected)
+    assert_close(download(gpu, work.gated, rows, len(matrix) // 2), silu_gated(expected))
+
+
+@pytest.mark.parametrize("rows", [3, 50])
+def test_each_expert_multiplies_with_its_own_scales(fp8, rows):
+    shape = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "mlp_only_layers": []}
+    engine, gpu = woken(tiny_model("qwen3_moe", **ALIGNED | shape), fp8)
+    experts = gpu.tuning.spec.forward.__self__.layers[0].mlp
+    gate_up, down = (np.split(stored(engine, weight.name)[1], 3) for weight in (experts.gate_up, experts.down))
+    inputs, space, source = uneven_inputs(rows, 512), gpu.work.experts, gpu.work.residual.cast("float16")
+    choices = (np.arange(rows)[:, None] + [0, 1]) % 3
+    routed = Routed(rows, source, space.choices, space.weights, space.mixed)
+    uploads = [(source, inputs), (space.choices, choices), (space.weights, np.ones((rows, 2), np.float32))]
+    run(gpu, HeldExperts(gpu.tuning, gpu.weights, gpu.work, experts).run(routed), uploads)
+    gated = (silu_gated(in_blocks(inputs, rows=1)[2] @ matrix.T).astype("float16") for matrix in gate_up)
+    results = np.stack([in_blocks(values, rows=1)[2] @ matrix.T for values, matrix in zip(gated, down, strict=True)], 1)
+    expected = np.take_along_axis(results, choices[..., None], 1).sum(1)
+    assert_close(download(gpu, space.mixed, rows, 512), expected, 0.01)
+
+
+@pytest.mark.parametrize("family", ["yarn", "deepseek_v3"])
+def test_logprobs_stay_near_the_trainers_through_a_swap_and_a_sleep(fp8, family):
+    first, second = (tiny_model(family, seed, num_hidden_layers=2) for seed in range(2))
+    engine = RolloutEngine(first, **fp8)
+    for model in (first, second):
+        with engine.generating(model):
+            samples = engine.generate(random_prompts([5]), SHORT)
+        assert 1e-3 < np.median(logprob_errors(model, samples)) < 0.2
+
+
+def fp8_state(model, packed=False):
+    """As DeepSeek publishes it. The model is left with the values that the state stands for."""
+    state = {}
+    for name, parameter in model.state_dict().items():
+        state[name] = parameter
+        if "_proj" in name:
+            packs = parameter.ndim == 3 and "gate_up" in name and not packed
+            matrices = parameter.view(-1, parameter.shape[-2] // (1 + packs), parameter.shape[-1])
+            values, scales, products = map(np.stack, zip(*(in_blocks(m.numpy()) for m in matrices), strict=True))
+            matrices.copy_(torch.from_numpy(products))
+            values, scales = torch.from_numpy(values.view("u1")).view(torch.float8_e4m3fn), torch.from_numpy(scales)
+            names = [*per_expert({name: parameter.numpy()})]
+            if parameter.ndim == 3 and packed:
+                names, values, scales = [name], [values], [scales]
+            del state[name]
+            for part, value, scale in zip(names, values, scales, strict=True):
+                state |= {part: value.clone(), f"{part}_scale_inv": scale.clone()}
+    return state
+
+
+def test_an_fp8_checkpoint_loads_and_its_prediction_layer_is_skipped(anywhere, tmp_path):
+    model = tiny_model("deepseek_v3", num_hidden_layers=2, hidden_size=140, intermediate_size=260)
+    state = fp8_state(model) | {"model.layers.2.eh_proj.weight": torch.ones(2, 2)}
+    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    (tmp_path / "config.json").write_text(json.dumps(model.config.to_dict() | {"quantization_config": quantization}))
+    engine = RolloutEngine.from_pretrained(tmp_path, dtype="float32", **anywhere)
+    assert_on_policy(model, engine.generate(random_prompts([3]), SHORT))
+    with pytest.raises(WeightsError, match=r"no tensor model\.layers\.3"):
+        engine.update_weights(state | {"model.layers.3.eh_proj.weight": torch.ones(2, 2)})
+
+
+def test_fp8_weights_come_through_an_fp8_engine_unchanged(fp8):
+    shape = {"num_experts": 3, "moe_intermediate_size": 128, "mlp_only_layers": []}
+    model = tiny_model("qwen3_moe", **RAGGED | shape)
+    state = fp8_state(model, packed=True)
+    engine = RolloutEngine(model, **fp8)
+    engine.update_weights(state)
+    for name in ("self_attn.o_proj.weight", "mlp.experts.gate_up_proj"):
+        weight, found = stored(engine, f"layers.0.{name.removesuffix('.weight')}.weight")
+        assert np.allclose(found, arrays(model)[f"model.layers.0.{name}"].reshape(weight.shape), rtol=1e-6, atol=0)
+
+
+def test_fp8_tensors_without_fitting_scales_are_named(native):
+    model = tiny_model("llama")
+    state, engine, name = fp8_state(model), RolloutEngine(model, **native), "model.layers.1.mlp.up_proj.weight"
+    with pytest.raises(WeightsError, match=f"{name} is .* for each block"):
+        engine.update_weights(state | {f"{name}_scale_inv": torch.ones(100, 1)})
+    del state[f"{name}_scale_inv"]
+    with pytest.raises(WeightsError, match=f"needs {name}_scale_inv"):
+        engine.update_weights(state)
+
+
+def test_what_cannot_run_fp8_is_refused(anywhere):
+    """The stand-in is an A100, and no GPU quantises a float32 engine."""
+    dtype = "float16" if anywhere["device"] != "cpu" and not torch.cuda.is_available() else "float32"
+    with pytest.raises(RolloutError, match="FP8"):
+        RolloutEngine(tiny_model("llama"), quantization="fp8", dtype=dtype, **anywhere)
+    with pytest.raises(RolloutError, match="quantization must be 'fp8' or None"):
+        RolloutEngine(tiny_model("llama"), quantization="int4", **anywhere)
