@@ -18,6 +18,7 @@ MODELS = {
     "moe": ("qwen3_moe", {}),
     "shared": ("ernie4_5_moe", {}),
     "scaled": ("granitemoe", {}),
+    "latent": ("deepseek_v3", {}),
 }
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}
 ONE_CARD = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_RAS_ENABLE": "0"}

@@ -118,16 +118,17 @@ def _matches(me, models, tensor, expert, **options):
 
 
 def tensor_parallel(me):
-    _matches(me, ["dense", "moe", "shared", "scaled"], me.size, 1)
+    _matches(me, ["dense", "moe", "shared", "scaled", "latent"], me.size, 1)
 
 
 def expert_parallel(me):
-    _matches(me, ["moe", "shared", "scaled"], 1, me.size)
+    _matches(me, ["moe", "shared", "scaled", "latent"], 1, me.size)
+    me.check(me.loaded("latent", 1, me.size), "latent", prompts=[] if me.last else None)
 
 
 def both_together(me):
     for tensor, expert in sorted({(2, me.size), (me.size, 2)}):
-        _matches(me, ["shared", "scaled"], tensor, expert)
+        _matches(me, ["shared", "scaled", "latent"], tensor, expert)
 
 
 def replicas(me):

@@ -39,13 +39,16 @@ def transformers_rotary(model):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "ernie4_5", *MOE_FAMILIES])
 def test_absent_fields_take_the_familys_defaults(family):
     sizes = {"hidden_size": 384, "intermediate_size": 40, "num_attention_heads": 64, "vocab_size": 9}
-    raw = {"model_type": family, "num_hidden_layers": 2, **sizes}
+    raw = {"model_type": family, "num_hidden_layers": 4, **sizes}
     model, config = on_meta_device(raw), parse_config(raw)
-    assert config.kv_heads == model.config.num_key_value_heads
-    assert config.head_dim == model.model.layers[0].self_attn.head_dim
+    assert config.kv_heads == (1 if config.latent else model.config.num_key_value_heads)
+    assert config.head_dim == getattr(
+        model.model.layers[0].self_attn, "qk_rope_head_dim" if config.latent else "head_dim"
+    )
     assert config.norm_eps == model.config.rms_norm_eps
     assert config.max_positions == model.config.max_position_embeddings
-    assert sum(np.prod(weight.shape) for weight in Decoder(config, Ranks()).weights) == model.num_parameters()
+    size = model.num_parameters() + sum(buffer.numel() for name, buffer in model.named_buffers() if "_bias" in name)
+    assert sum(np.prod(weight.shape) for weight in Decoder(config, Ranks()).weights) == size
     np.testing.assert_allclose(config.rotary.frequencies, transformers_rotary(model).inv_freq, rtol=3e-7)
     assert (config.mixture and config.mixture.top_k) == getattr(model.config, "num_experts_per_tok", None)
 

@@ -46,6 +46,31 @@ def test_long_prompts_and_large_batches_match(family, native):
     assert_on_policy(model, [*samples[:2], *samples[2::17]])
 
 
+def test_latent_attention_matches_without_a_query_latent_or_expert_groups(anywhere):
+    changes = {"q_lora_rank": None, "rope_interleave": False, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+    model = tiny_model("deepseek_v3", num_hidden_layers=2, n_shared_experts=2, rope_scaling=None, **changes)
+    engine = RolloutEngine(model, seed=0, **anywhere)
+    with engine.generating(model):
+        assert_on_policy(model, engine.generate(random_prompts([4]), SamplingParams(n=2, max_tokens=2)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [12, 128])
+def test_latent_attention_of_full_width_matches(heads):
+    """Hopper has its own kernels for this width. No experts, whose choice rounding could tip."""
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    sizes |= {"hidden_size": 1024, "q_lora_rank": 512, "num_attention_heads": heads, "num_key_value_heads": heads}
+    model = tiny_model("deepseek_v3", **sizes, first_k_dense_replace=3, max_position_embeddings=4096).cuda()
+    engine = RolloutEngine(model, seed=0, dtype="float16")
+    params = [
+        SamplingParams(n=n, max_tokens=most, ignore_eos=True) for n, most in ((150, 3), (5, 80), (1, 300), (1, 9))
+    ]
+    with engine.generating(model):
+        samples = engine.generate(random_prompts([70, 1500, 700, 1]), params)
+        samples = [*samples[140:], *engine.generate(samples[-1].extend(range(100)))]
+    assert_on_policy(model, samples, tolerance=0.05)
+
+
 def test_half_precision_products_and_split_attention_match(cuda):
     """float16, because Triton's interpreter cannot multiply bfloat16."""
     model = tiny_model("llama", num_hidden_layers=1, num_key_value_heads=1, intermediate_size=1100)

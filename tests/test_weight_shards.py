@@ -75,6 +75,13 @@ def joined(ranks, tensor, expert):
             ends = [spec.heads * head, (spec.heads + spec.kv_heads) * head]
             for letter, *parts in zip("qkv", *(np.split(piece, ends) for piece in pieces[:tensor]), strict=True):
                 state[name.replace("qkv", letter)] = np.concatenate([by_query(p, head, spec.heads) for p in parts])
+        elif "qkv_a_proj" in name:
+            parts = np.split(pieces[-1], [spec.latent.query_rank])
+            state |= dict(
+                zip((name.replace("qkv_a_proj", p) for p in ("q_a_proj", "kv_a_proj_with_mqa")), parts, strict=True)
+            )
+        elif "_b_proj" in name:
+            state[name] = np.concatenate(pieces[:tensor])
         elif "gate_up_proj" in name:
             halves = zip(*(np.split(piece, 2, rows) for piece in pieces[:tensor]), strict=True)
             gate, up = (np.concatenate(half, rows) for half in halves)

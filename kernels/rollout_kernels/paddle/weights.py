@@ -47,7 +47,7 @@ def copy_on_device(tensor: Any, copy: Copy, weight: Tensor, place: Place) -> boo
     rows = slice(copy.target_row, copy.target_row + copy.rows)
     if copy.verify:
         return bool((weight[rows].astype("float32") == values.astype("float32")).all())
-    weight[rows] = values
+    place.write_rows(weight, copy.target_row, values)
     return bool(values.astype("float32").isfinite().all())
 
 
