@@ -74,7 +74,8 @@ class RolloutEngine:
         self._without_weights: str | None = "none were given yet"
         self._in_phase = self._has_workspace = self._closed = False
         self._fingerprint: str | None = None  # of the weights, once a peer has needed it
-        self._serving: tuple[PrefillServer, int, threading.Event] | None = None  # with its thread, and its end
+        self._server: PrefillServer | None = None
+        self._starting_or_closing = threading.RLock()
         with team.starting():
             origin = read_model(model, tokenizer, eos_token_ids)
             config = origin.config
@@ -264,31 +265,28 @@ class RolloutEngine:
         Calls `sleep(keep_weights)` once they all sleep. What `send_weights(source, address)` sends goes to
         `update_weights`, with the other options.
         """
-        self._check_open()
-        _check_alone("serve_prefill", self._team.ranks.tensor.size, self._team.ranks.expert.size)
-        if self._clients or self._serving:
-            raise RolloutError("an engine that was built with prefill=, or is serving already, cannot serve_prefill")
-        self._scheduler.suspend()  # the cache is the server's from here on
-        served = Served(
-            self._spec,
-            self._transport(),
-            self._identity,
-            functools.partial(Prefiller, self._backend, self._spec, self._stats),
-            self._advance,
-            functools.partial(self.update_weights, partial=partial, layout=layout, ignore=ignore),
-            functools.partial(self.sleep, keep_weights),
-        )
-        server, ended = PrefillServer(self._endpoint(address), served), threading.Event()
-        self._serving = server, threading.get_ident(), ended
+        with self._starting_or_closing:
+            self._check_open()
+            _check_alone("serve_prefill", self._team.ranks.tensor.size, self._team.ranks.expert.size)
+            if self._clients or self._server:
+                raise RolloutError("an engine that was built with prefill=, or is serving, cannot serve_prefill")
+            self._scheduler.suspend()  # the cache is the server's from here on
+            served = Served(
+                self._spec,
+                self._transport(),
+                self._identity,
+                functools.partial(Prefiller, self._backend, self._spec, self._stats),
+                self._advance,
+                functools.partial(self.update_weights, partial=partial, layout=layout, ignore=ignore),
+                functools.partial(self.sleep, keep_weights),
+            )
+            self._server = server = PrefillServer(self._endpoint(address), served)
+        if self._closed:  # by a signal handler, just now
+            server.stop()
         try:
-            server.run()
+            server.run(then=self._close)
         finally:
-            try:
-                if server.stopped.is_set():
-                    self._close()
-            finally:
-                self._serving = None
-                ended.set()
+            self._server = None
 
     def memory(self) -> Memory:
         return self._backend.memory()
@@ -315,13 +313,11 @@ class RolloutEngine:
 
     def close(self) -> None:
         """Free everything, graphs included. The engine cannot be used again."""
-        if serving := self._serving:  # the serving thread closes it, when it has left its step
-            server, thread, ended = serving
-            server.stopped.set()
-            if thread != threading.get_ident():
-                ended.wait()
-        else:
-            self._close()
+        with self._starting_or_closing:
+            if server := self._server:
+                server.stop()  # its thread closes the engine, once it has left its step
+            else:
+                self._close()
 
     def _close(self) -> None:
         if self._closed:

@@ -40,6 +40,8 @@ class Cluster:
         engine, address = self.engine(model, **options), address or f"tcp://127.0.0.1:{free_port()}"
         self.threads.append(threading.Thread(target=engine.serve_prefill, args=[address], kwargs=serving))
         self.threads[-1].start()
+        while not engine._server:
+            time.sleep(0.001)
         return engine, address
 
 

@@ -1,8 +1,9 @@
 """A prefill engine's loop: one caller at a time, be it a decode engine or a sender of weights."""
 
 import logging
+import threading
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 from rollout.disaggregation.prefiller import Prefiller
@@ -32,32 +33,48 @@ class PrefillServer:
     def __init__(self, endpoint: wire.Endpoint, engine: Served) -> None:
         self._engine = engine
         self._link = wire.Listener(endpoint, "a caller", [wire.PREFILL, wire.WEIGHTS])
-        self.stopped = self._link.stopped
+        self._thread, self._ended = threading.get_ident(), threading.Event()
         self._prefiller: Prefiller | None = None
         self._channels: dict[bytes, Channel] = {}  # by caller
         self._in_phase: set[bytes] = set()  # the callers that have not slept since they used these weights
 
-    def run(self) -> None:
-        """Until it is stopped. What goes wrong with one caller is that caller's error, and a warning here."""
+    def run(self, then: Callable[[], None]) -> None:
+        """Until it is stopped, and `then` is called."""
         try:
-            while True:
-                try:
-                    caller, purpose = self._link.answer()
-                except PeerError:
-                    return
-                try:
-                    if purpose == wire.WEIGHTS:
-                        self._take_weights()
-                    else:
-                        self._take_call(caller)
-                except Exception as error:
-                    log.warning("the prefill engine dropped a call: %s: %s", type(error).__name__, error)
-                    self._link.report(error)
-                    self._drop(caller)
+            with closing(self):
+                while self._serve_one():
+                    pass
+            then()
         finally:
-            self._link.close()
-            for caller in list(self._channels):
-                self._drop(caller)
+            self._ended.set()
+
+    def stop(self) -> None:
+        """Waits for `run` to return, unless this is a signal handler on its thread."""
+        self._link.stopped.set()
+        if threading.get_ident() != self._thread:
+            self._ended.wait()
+
+    def _serve_one(self) -> bool:
+        """What goes wrong with one caller is that caller's error, and a warning here."""
+        try:
+            caller, purpose = self._link.answer()
+        except PeerError:  # only for being stopped
+            return False
+        try:
+            if purpose == wire.WEIGHTS:
+                self._take_weights()
+            else:
+                self._take_call(caller)
+        except Exception as error:
+            log.warning("the prefill engine dropped a call: %s: %s", type(error).__name__, error)
+            self._link.report(error)
+            self._drop(caller)
+        return True
+
+    def close(self) -> None:
+        self._link.close()
+        for caller in list(self._channels):
+            self._drop(caller)
 
     def _take_weights(self) -> None:
         self._prefiller = None
