@@ -67,8 +67,7 @@ class CudaBackend:
     def fingerprint(self) -> str:
         gpu = self._gpu
         with gpu.runtime.active():
-            stored = [(p, int(np.prod(w.shape)) * ITEM_BYTES[p.dtype]) for w, p in gpu.weights.pointers.items()]
-            return fingerprint(gpu.runtime, gpu.memory, gpu.writer.tables, stored)
+            return fingerprint(gpu.runtime, gpu.memory, gpu.writer.tables, gpu.weights.stored)
 
     def transport(self) -> Callable[[Peer, bool], Channel]:
         from rollout_kernels.cuda import channel, nccl
