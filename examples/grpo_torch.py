@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import Qwen3Config, Qwen3ForCausalLM
 
-from rollout import RolloutEngine, SamplingParams
+from rollout import RolloutEngine, Rollouts, SamplingParams
 from rollout_trainers import logprob_gap
 
 VOCABULARY, PROMPTS, GROUP = 10, 32, 8
@@ -41,25 +41,29 @@ def improve(policy: torch.nn.Module, engine: RolloutEngine, steps: int, rank: in
         prompts = [rng.integers(0, VOCABULARY, rng.integers(2, 8)) for _ in range(PROMPTS)]
         with engine.generating(policy):
             samples = engine.generate(prompts, SamplingParams(n=GROUP, max_tokens=3, ignore_eos=True))
-        rewards = torch.tensor([s.token_ids.count(s.prompt_ids[-1]) / len(s.token_ids) for s in samples], device=DEVICE)
-        groups = rewards.view(PROMPTS, GROUP)
-        advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).view(-1, 1)
-
-        batch = {name: torch.as_tensor(array, device=DEVICE) for name, array in samples.padded(0).items()}
-        with torch.autocast(DEVICE, DTYPE, enabled=DEVICE == "cuda"):
-            logits = policy(**{name: batch[name] for name in ("input_ids", "attention_mask", "position_ids")}).logits
-        logprobs = logits[:, :-1].float().log_softmax(-1).gather(2, batch["input_ids"][:, 1:, None])[..., 0]
-        sampled = batch["response_mask"][:, 1:].bool()
-        gap = logprob_gap(batch["logprobs"][:, 1:], logprobs, sampled)["logprob_gap_mean"]
-        optimizer.zero_grad()
-        (-(advantages * logprobs)[sampled].mean()).backward()
-        torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
-        optimizer.step()
-
-        history.append(rewards.mean().item())
+        rewards = [s.token_ids.count(s.prompt_ids[-1]) / len(s.token_ids) for s in samples]
+        gap = learn(policy, optimizer, samples, rewards)
+        history.append(float(np.mean(rewards)))
         if rank == 0:
             print(f"step {step:3}  reward {history[-1]:.2f}  logprob gap {gap:.1e}")
     return history
+
+
+def learn(policy: torch.nn.Module, optimizer: torch.optim.Optimizer, samples: Rollouts, rewards: list[float]) -> float:
+    """One step of GRPO. Returns how far the engine's logprobs were from the policy's."""
+    groups = torch.tensor(rewards, device=DEVICE).view(-1, GROUP)
+    advantages = ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).view(-1, 1)
+    batch = {name: torch.as_tensor(array, device=DEVICE) for name, array in samples.padded(0).items()}
+    inputs = "input_ids", "attention_mask", "position_ids", *samples[0].prompt_inputs
+    with torch.autocast(DEVICE, DTYPE, enabled=DEVICE == "cuda"):
+        logits = policy(**{name: batch[name] for name in inputs}).logits
+    logprobs = logits[:, :-1].float().log_softmax(-1).gather(2, batch["input_ids"][:, 1:, None])[..., 0]
+    sampled = batch["response_mask"][:, 1:].bool()
+    optimizer.zero_grad()
+    (-(advantages * logprobs)[sampled].mean()).backward()
+    torch.nn.utils.clip_grad_norm_(policy.parameters(), 1.0)
+    optimizer.step()
+    return logprob_gap(batch["logprobs"][:, 1:], logprobs, sampled)["logprob_gap_mean"]
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,23 +48,41 @@ class PromptImages(NamedTuple):
         return keys
 
 
-def share_out(batch: Mapping[str, Any], prompts: Sequence[Ints], vision: Vision) -> list[Inputs]:
-    """Each prompt's pixels and grids, from those of a whole batch: one grid for each of its runs of placeholders."""
-    shares: list[Inputs] = [{} for _ in prompts]
-    for kind, placeholder in zip(KINDS, vision.placeholders, strict=True):
-        pixels, grids = _read_kind("the batch", batch, kind, vision)
-        counts = [len(_runs(ids == placeholder)) for ids in prompts]
-        if len(grids) != sum(counts):
-            runs = ", ".join(f"prompt {index} has {count}" for index, count in enumerate(counts))
-            raise RequestError(f"{kind.grids} has {len(grids)} rows, one for each run of placeholders, but {runs}")
-        for share, own in zip(shares, np.split(grids, np.cumsum(counts)), strict=False):
-            share[kind.grids] = own
-            share[kind.pixels], pixels = np.split(pixels, [own.prod(1).sum()])
-    return shares
+def images_of(
+    prompts: Sequence[tuple[Ints, Mapping[str, Any]]], batch: Mapping[str, Any], vision: Vision | None
+) -> list[PromptImages | None]:
+    """From each prompt's ids and other tensors. `batch` is the processor's output, if the prompts came as one."""
+    shared = pixels_in(batch)
+    if vision is None:
+        for index, (_, inputs) in enumerate(prompts):
+            if given := shared or inputs:
+                raise RequestError(f"prompt {index} has {', '.join(given)}, but the model takes no images")
+        return [None] * len(prompts)
+    shares = [shared] * len(prompts)
+    if shared and len(prompts) != 1:
+        shares = _share_out(shared, [ids for ids, _ in prompts], vision)
+    with ThreadPoolExecutor() as pool:  # copying and hashing pixels can take longer than a GPU takes to encode them
+        reads, known = [], {}
+        for index, ((ids, inputs), share) in enumerate(zip(prompts, shares, strict=True)):
+            inputs = {**inputs, **share}
+            # A group's samples come back with the same arrays, which are read once.
+            key = (
+                ids.tobytes(),
+                *((n, id(value) if n in PIXEL_KEYS else value.tobytes()) for n, value in inputs.items()),
+            )
+            if key not in known:
+                known[key] = pool.submit(read_images, f"prompt {index}", ids, inputs, vision)
+            reads.append(known[key])
+        return [read.result() for read in reads]
+
+
+def pixels_in(encoding: Mapping[str, Any]) -> dict[str, Any]:
+    """The pixels and grids of a processor's output, on the host."""
+    return {key: on_host(encoding[key]) for key in PIXEL_KEYS if key in encoding}
 
 
 def read_images(name: str, ids: Ints, given: Mapping[str, Any], vision: Vision) -> PromptImages | None:
-    """None for plain text. Any types in `given` are unpadded already. The pixels are copied."""
+    """None for plain text. `given` is on the host, and unpadded. The pixels are copied."""
     inputs: Inputs = {key: np.zeros((1, len(ids)), np.int64) for key in TYPE_KEYS}
     clips: dict[int, Clip] = {}
     for code, (kind, placeholder, markers) in enumerate(
@@ -112,6 +131,21 @@ def padded_inputs(samples: Sequence[Inputs], attention_mask: np.ndarray) -> Inpu
     return batch | {key: np.concatenate(arrays) for key, arrays in parts.items() if arrays}
 
 
+def _share_out(batch: Mapping[str, Any], prompts: Sequence[Ints], vision: Vision) -> list[Inputs]:
+    """Each prompt's pixels and grids, from those of a whole batch: one grid for each of its runs of placeholders."""
+    shares: list[Inputs] = [{} for _ in prompts]
+    for kind, placeholder in zip(KINDS, vision.placeholders, strict=True):
+        pixels, grids = _read_kind("the batch", batch, kind, vision)
+        counts = [len(_runs(ids == placeholder)) for ids in prompts]
+        if len(grids) != sum(counts):
+            runs = ", ".join(f"prompt {index} has {count}" for index, count in enumerate(counts))
+            raise RequestError(f"{kind.grids} has {len(grids)} rows, one for each run of placeholders, but {runs}")
+        for share, own in zip(shares, np.split(grids, np.cumsum(counts)), strict=False):
+            share[kind.grids] = own
+            share[kind.pixels], pixels = np.split(pixels, [own.prod(1).sum()])
+    return shares
+
+
 def _positions(inputs: Inputs, length: int) -> Ints:
     """Time, height and width of a prompt's tokens and of the text after them. An image's start at its own position."""
     advances, within = np.ones(length, np.int32), np.zeros((3, length), np.int32)
@@ -134,7 +168,7 @@ def _read_kind(name: str, given: Mapping[str, Any], kind: Kind, vision: Vision) 
     if pixels is None or grids is None:
         raise RequestError(f"{name} must have both {kind.pixels} and {kind.grids}, or neither")
     try:
-        pixels, grids = np.asarray(on_host(pixels)), np.asarray(on_host(grids))
+        pixels, grids = np.asarray(pixels), np.asarray(grids)
     except (ValueError, TypeError) as error:
         raise RequestError(f"the {kind.pixels} and {kind.grids} of {name} must be arrays: {error}") from error
     units = kind.frames, vision.merge, vision.merge

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Set
 from numbers import Number
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rollout.errors import RequestError
+from rollout.images import PIXEL_KEYS, TYPE_KEYS, pixels_in
 from rollout_kernels.batch import Ints
 from rollout_kernels.frameworks import on_host
 
@@ -17,9 +18,19 @@ if TYPE_CHECKING:
 _BOOKKEEPING = {"token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping", "length"}
 
 
+class Prompt(NamedTuple):
+    ids: Ints
+    inputs: dict[str, Any]  # a processor's other tensors, without padding
+
+
 def split_prompts(prompts: Any, attention_mask: Any) -> list[tuple[Any, Any]]:
-    """Each prompt with its mask, from one prompt or many: text, ids, a padded array, or a tokenizer's output."""
+    """Each prompt with its mask, from one prompt or many: text, ids, a padded array, or a tokenizer's output.
+
+    A processor's pixels are left behind, as only the prompts' placeholders show whose they are.
+    """
+    types = {}
     if isinstance(prompts, Mapping):
+        types = {key: _rows(key, on_host(prompts[key])) for key in TYPE_KEYS if key in prompts}
         prompts, own_mask = _unpack("prompts", prompts)
         attention_mask = own_mask if attention_mask is None else attention_mask
     prompts, attention_mask = on_host(prompts), on_host(attention_mask)
@@ -31,13 +42,22 @@ def split_prompts(prompts: Any, attention_mask: Any) -> list[tuple[Any, Any]]:
     masks = [None] * len(rows) if attention_mask is None else _rows("attention_mask", attention_mask)
     if rows and isinstance(rows[0], Number):
         rows, masks = [rows], [None if attention_mask is None else masks]
-    if len(masks) != len(rows):
-        raise RequestError(f"attention_mask has {len(masks)} rows, but there are {len(rows)} prompts")
+        types = {key: [values] for key, values in types.items()}
+    for key, values in {"attention_mask": masks, **types}.items():
+        if len(values) != len(rows):
+            raise RequestError(f"{key} has {len(values)} rows, but there are {len(rows)} prompts")
+    if types:
+        rows = [{"input_ids": row} | {key: types[key][index] for key in types} for index, row in enumerate(rows)]
     return list(zip(rows, masks, strict=True))
 
 
-def read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> Ints:
+def read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> Prompt:
+    inputs = {}
     if isinstance(prompt, Mapping):
+        inputs = pixels_in(prompt)
+        inputs |= {
+            key: integer_vector(f"the {key} of {name}", prompt[key], "iubf") for key in TYPE_KEYS if key in prompt
+        }
         prompt, own_mask = _unpack(name, prompt)
         mask = own_mask if mask is None else mask
     if isinstance(prompt, str):
@@ -52,19 +72,24 @@ def read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None"
         keep = integer_vector(f"the attention_mask of {name}", mask, "iubf")
         if keep.shape != ids.shape or not ((keep == 0) | (keep == 1)).all():
             raise RequestError(f"the attention_mask of {name} must be {len(ids)} zeros and ones")
+        inputs |= {key: inputs[key][keep == 1] for key in TYPE_KEYS if np.shape(inputs.get(key, ())) == keep.shape}
         ids = ids[keep == 1]
     if not len(ids):
         raise RequestError(f"{name} is empty")
     outside = (ids < 0) | (ids >= vocab_size)
     if outside.any():
         raise RequestError(f"{name} has token id {ids[outside][0]}, outside the model's vocabulary of {vocab_size}")
-    return ids.astype(np.int32)
+    return Prompt(ids.astype(np.int32), inputs)
 
 
 def _unpack(name: str, encoding: Mapping[str, Any]) -> tuple[Any, Any]:
-    unknown = [key for key in encoding if key not in {"input_ids", "attention_mask", *_BOOKKEEPING}]
+    unknown = [
+        key for key in encoding if key not in {"input_ids", "attention_mask", *_BOOKKEEPING, *PIXEL_KEYS, *TYPE_KEYS}
+    ]
     if unknown or "input_ids" not in encoding:
-        raise RequestError(f"{name} must hold input_ids, with or without attention_mask, but has {list(encoding)}")
+        raise RequestError(
+            f"{name} must hold input_ids, with or without attention_mask and images, but has {list(encoding)}"
+        )
     return encoding["input_ids"], encoding.get("attention_mask")
 
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rollout.errors import RequestError
-from rollout.prompts import read_prompt, split_prompts
+from rollout.images import images_of
+from rollout.models.vision import Vision
+from rollout.prompts import Prompt, read_prompt, split_prompts
 from rollout.results import Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import Group, IdRules, Job
@@ -32,6 +34,7 @@ class Requests:
     seed: int
     replica: int
     routing: Routing | None
+    vision: Vision | None = None
     calls: int = 0
 
     def jobs(self, prompts: Any, params: Any, attention_mask: Any, tags: Any, outbox: deque[Job]) -> list[Job]:
@@ -40,24 +43,31 @@ class Requests:
             params = [params or SamplingParams()] * len(rows)
         params = _one_per_prompt("params", params, len(rows))
         tags = [None] * len(rows) if tags is None else _one_per_prompt("tags", tags, len(rows))
+        read = [self._read(f"prompt {index}", *row) for index, row in enumerate(rows)]
+        images = images_of(read, prompts if isinstance(prompts, Mapping) else {}, self.vision)
         jobs = []
         rules: dict[int, IdRules] = {}
-        for index, ((prompt, mask), asked, tag) in enumerate(zip(rows, params, tags, strict=True)):
+        for index, ((prompt, _), asked, tag) in enumerate(zip(rows, params, tags, strict=True)):
             name, sample = f"prompt {index}", prompt if isinstance(prompt, Sample) else None
             if sample:
-                prompt, asked, tag = sample.prompt_ids, sample.params, sample.tag
+                asked, tag = sample.params, sample.tag
             if not isinstance(asked, SamplingParams):
                 raise RequestError(f"params[{index}] must be SamplingParams, not {type(asked).__name__}")
-            ids = read_prompt(name, prompt, mask, self.tokenizer, self.vocab_size)
             if id(asked) not in rules:
                 rules[id(asked)] = self._rules(asked)
-            group = Group(ids, index, tag, asked, rules[id(asked)], self._stop_strings(asked), outbox)
+            group = Group(read[index].ids, index, tag, asked, rules[id(asked)], self._stop_strings(asked), outbox)
+            group.images = images[index]
             jobs += [self._resumed(name, sample, group)] if sample else self._fresh(name, group)
         return jobs
 
     def count_call(self, jobs: list[Job]) -> None:
         """Once its jobs are accepted, so that the next call draws other numbers."""
         self.calls += any(job.group.params.seed is None and not job.group.resumed for job in jobs)
+
+    def _read(self, name: str, prompt: Any, mask: Any) -> Prompt:
+        if isinstance(prompt, Sample):
+            prompt = {"input_ids": prompt.prompt_ids, **prompt.prompt_inputs}
+        return read_prompt(name, prompt, mask, self.tokenizer, self.vocab_size)
 
     def _fresh(self, name: str, group: Group) -> list[Job]:
         params, room = group.params, self._room(name, len(group.prompt_ids))
@@ -76,8 +86,14 @@ class Requests:
         lengths = {len(array) for array in (sample.logprobs, sample.sampling_logprobs, sample.versions)}
         if lengths != {count} or getattr(sample.routed_experts, "shape", None) != shape:
             raise RequestError(f"{name} is a sample whose arrays do not fit its tokens: add tokens with extend()")
+        if np.isin(np.array(sample.token_ids)[sample.versions < 0], self._placeholders).any():
+            raise RequestError(f"{name} was extended with image or video placeholders, which only a prompt can have")
         group.resumed = True
         return to_job(sample, group, self.max_model_len - len(group.prompt_ids))
+
+    @property
+    def _placeholders(self) -> tuple[int, ...]:
+        return self.vision.placeholders if self.vision else ()
 
     def _room(self, name: str, tokens: int) -> int:
         if tokens >= self.max_model_len:
@@ -110,7 +126,8 @@ class Requests:
         if not (self.eos_token_ids or params.stop_token_ids or params.stop or params.ignore_eos):
             raise RequestError("the model names no end token: pass eos_token_ids, stop_token_ids or ignore_eos=True")
         ends = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_token_ids)}
-        suppressed = {token for token in params.suppress_token_ids or () if token < self.vocab_limit}
+        unwanted = self._placeholders if params.suppress_token_ids is None else params.suppress_token_ids
+        suppressed = {token for token in unwanted if token < self.vocab_limit}
         stopping = {token for token in ends - suppressed if token < self.vocab_limit}
         if len(suppressed) + (len(stopping) if params.min_tokens else 0) == self.vocab_limit:
             raise RequestError("suppress_token_ids and min_tokens leave no token to sample")

@@ -1,7 +1,8 @@
 """What was sampled."""
 
+import base64
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, overload
 
 import numpy as np
@@ -9,10 +10,11 @@ from numpy.typing import NDArray
 
 from rollout.checks import integer
 from rollout.errors import RequestError
+from rollout.images import padded_inputs
 from rollout.prompts import integer_vector
 from rollout.sampling import SamplingParams
 
-SAMPLE_FORMAT = 1
+TEXT_FORMAT, IMAGE_FORMAT = 1, 2  # of a saved sample. The second adds `prompt_inputs`.
 NOT_ROUTED = -1  # in `routed_experts`: the model has not seen this token yet
 
 # A sample's arrays with one entry for each token: their dtype, and the entry for a token that was not sampled.
@@ -44,6 +46,8 @@ class Sample:
     routed_experts: NDArray[np.int16] | None  # [prompt and response less the last token, layers with experts, top-k]
     turn_start: int  # where in `token_ids` the last turn began
     stream: int  # the key of its random numbers
+    # The processor's other tensors, for this prompt alone. A group's samples share the arrays.
+    prompt_inputs: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:
@@ -70,14 +74,22 @@ class Sample:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values |= {name: value.tolist() for name, value in values.items() if name != "tag" and hasattr(value, "tolist")}
         shape = None if self.routed_experts is None else self.routed_experts.shape
-        return values | {"format": SAMPLE_FORMAT, "params": asdict(self.params), "routing_shape": shape}
+        values |= {"format": TEXT_FORMAT, "params": asdict(self.params), "routing_shape": shape}
+        if inputs := values.pop("prompt_inputs"):
+            values |= {"format": IMAGE_FORMAT, "prompt_inputs": {name: _encoded(inputs[name]) for name in inputs}}
+        return values
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> "Sample":
-        if not isinstance(saved, Mapping) or saved.get("format") != SAMPLE_FORMAT:
-            raise RequestError(f"expected a Sample.to_dict() of format {SAMPLE_FORMAT}, not {saved!r:.80}")
+        if not isinstance(saved, Mapping) or saved.get("format") not in (TEXT_FORMAT, IMAGE_FORMAT):
+            raise RequestError(
+                f"expected a Sample.to_dict() of format {TEXT_FORMAT} or {IMAGE_FORMAT}, not {saved!r:.80}"
+            )
+        if saved["format"] == TEXT_FORMAT:
+            saved = {**saved, "prompt_inputs": {}}
         try:
             values = {field.name: saved[field.name] for field in fields(cls)}
+            values["prompt_inputs"] = {name: _decoded(array) for name, array in dict(saved["prompt_inputs"]).items()}
             values["params"] = SamplingParams(**saved["params"])
             for name, (dtype, _) in _PER_TOKEN.items():
                 values[name] = np.array(saved[name], dtype).reshape(len(saved["token_ids"]))
@@ -113,7 +125,8 @@ class Rollouts(Sequence[Sample]):
         """Prompts padded on the left and responses on the right. Raises rather than cuts.
 
         Each array is [samples, length], and `logprobs[i, t]` scores `input_ids[i, t]`. If routing was asked for,
-        `routed_experts[i, t]` holds that token's experts.
+        `routed_experts[i, t]` holds that token's experts. If there are images, the processor's tensors come too, and
+        `position_ids` is [3, samples, length].
         """
         pad_id = integer("pad_id", pad_id, RequestError, lowest=-(2**63))
         split = _width("prompt_length", prompt_length, [len(sample.prompt_ids) for sample in self])
@@ -133,7 +146,20 @@ class Rollouts(Sequence[Sample]):
                 batch[name][row, split:end] = getattr(sample, name)
             if sample.routed_experts is not None:
                 batch["routed_experts"][row, start : end - 1] = sample.routed_experts
+        if any(sample.prompt_inputs for sample in self):
+            batch |= padded_inputs([sample.prompt_inputs for sample in self], batch["attention_mask"])
         return batch
+
+
+def _encoded(array: np.ndarray) -> dict[str, Any]:
+    """An image's pixels as a list would take four times the room."""
+    data = np.ascontiguousarray(array, array.dtype.newbyteorder("<")).data
+    return {"dtype": array.dtype.name, "shape": list(array.shape), "base64": base64.b64encode(data).decode()}
+
+
+def _decoded(saved: Mapping[str, Any]) -> np.ndarray:
+    data = bytearray(base64.b64decode(saved["base64"], validate=True))
+    return np.frombuffer(data, np.dtype(saved["dtype"]).newbyteorder("<")).reshape(saved["shape"])
 
 
 def _width(name: str, asked: int | None, lengths: list[int]) -> int:

@@ -26,7 +26,7 @@ class SamplingParams:
     min_tokens: int = 0  # nothing stops a turn until it has this many
     stop_token_ids: Sequence[int] = ()
     stop: str | Sequence[str] = ()
-    suppress_token_ids: Sequence[int] | None = None
+    suppress_token_ids: Sequence[int] | None = None  # by default a model's image and video placeholders
     ignore_eos: bool = False
     seed: int | None = None  # replaces the engine's seed and call count, and advances neither
     return_routing: bool = False

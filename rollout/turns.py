@@ -35,6 +35,7 @@ def to_sample(job: Job, tokenizer: "Tokenizer | None") -> Sample:
         routed_experts=routes,
         turn_start=job.turn_start,
         stream=job.key,
+        prompt_inputs=dict(group.images.inputs) if group.images else {},
     )
 
 

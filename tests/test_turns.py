@@ -109,7 +109,7 @@ def test_a_wrong_sample_is_named(model, native):
             engine.generate([[5], prompt])
     with pytest.raises(RequestError, match="flat list of integers"):
         sample.extend("a tool's text")
-    for saved in (sample.to_dict() | {"format": 2}, sample.to_dict() | {"logprobs": [0.0]}):
+    for saved in (sample.to_dict() | {"format": 3}, sample.to_dict() | {"logprobs": [0.0]}):
         with pytest.raises(RequestError, match=r"format 1|damaged"):
             Sample.from_dict(saved)
     for params, message in ((SamplingParams(stop="x"), "tokenizer"), (SamplingParams(return_routing=True), "experts")):
@@ -124,6 +124,7 @@ def test_a_sample_of_format_1_still_opens():
     "token_ids": [6], "text": null, "logprobs": [-1.5], "sampling_logprobs": [-1.0], "versions": [3],
     "response_mask": [1], "finish_reason": "abort", "stop_reason": null, "routed_experts": [[[2, 0]]], "turn_start": 0,
     "stream": 18446744073709551615, "format": 1, "routing_shape": [1, 1, 2]}"""
+    assert Sample.from_dict(json.loads(saved)).prompt_inputs == {}
     assert json.loads(json.dumps(Sample.from_dict(json.loads(saved)).to_dict())) == json.loads(saved)
 
 

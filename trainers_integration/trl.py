@@ -29,7 +29,12 @@ class RolloutFunc:
         params = sampling_params(trainer.generation_kwargs, seed=seed)
         # Counted, not taken from num_generations: evaluation has its own, and a group can straddle two processes.
         groups = [(prompt, len(list(repeats))) for prompt, repeats in groupby(prompts)]
-        prompt_ids, _, _ = trainer._tokenize_prompts([prompt for prompt, _ in groups])
+        prompt_ids, images, _ = trainer._tokenize_prompts([prompt for prompt, _ in groups])
+        if images:
+            raise RolloutError(
+                "TRL's forward pass drops moe_mm_token_type_ids and so skips the image experts: with images it would "
+                "train another policy than the one that sampled"
+            )
         with self.engine.generating(trainer.model, version=step):
             samples = self.engine.generate(prompt_ids, [replace(params, n=size) for _, size in groups])
         return {

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from rollout_kernels.batch import Floats
+
+if TYPE_CHECKING:
+    from rollout_kernels.vision import VisionSpec
 
 FP8_BLOCK = 128  # a scale covers this many channels of a token, and at most this many rows and columns of a weight
 
@@ -48,7 +51,7 @@ class Routing(NamedTuple):
     experts: int
     top_k: int
     normalize: bool  # their scores are divided by their sum, or by `least_sum` if that is more
-    expert_size: int  # on this rank
+    expert_size: int  # on this rank; the larger, if there are image experts too
     layers: int  # that have experts
     sigmoid: bool = False
     groups: int = 1  # of adjacent experts. A group ranks by the sum of its two highest,
@@ -97,8 +100,15 @@ class Ops(Protocol):
     def runs_last_layer(self) -> bool:
         """False if the step may end once the cache is full: it is prefill, and nobody needs its experts or routing."""
 
+    @property
+    def has_images(self) -> bool:
+        """The step has `Visuals`, here or on a rank that shares its experts."""
+
     def embed(self, table: Weight) -> Any:
         """Start the residual stream. A finished seat gets any finite or non-finite values: nothing reads them."""
+
+    def place_images(self, hidden: Any) -> Any:
+        """Run the step's rounds, so that features replace the placeholders' embeddings."""
 
     def project_qkv(
         self, hidden: Any, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
@@ -123,8 +133,11 @@ class Ops(Protocol):
     def add_projection(self, hidden: Any, inputs: Any, linear: Linear) -> Any:
         """Return the residual stream plus the projection of `inputs`, summed over the tensor shard."""
 
-    def add_experts(self, hidden: Any, norm: Weight, experts: Experts) -> Any:
-        """RMS norm, and return the residual stream plus the mixture's result. A finished seat goes to no expert."""
+    def add_experts(self, hidden: Any, norm: Weight, experts: Experts, image_experts: Experts | None) -> Any:
+        """RMS norm, and return the residual stream plus the mixture's result. A finished seat goes to no expert.
+
+        With `image_experts`, split the rows by modality and merge their results. The shared MLP serves both.
+        """
 
     def sample(self, hidden: Any, norm: Weight, head: Weight) -> None:
         """RMS norm, project to float32 logits and draw each row's token, which its seat remembers."""
@@ -153,6 +166,7 @@ class ModelSpec:
     blank_token: int | None = None  # is embedded as zeros, like the `padding_idx` of a Paddle embedding
     latent: Latent | None = None  # then there is one KV head
     quantization: str | None = None
+    vision: "VisionSpec | None" = None
 
     @property
     def key_width(self) -> int:

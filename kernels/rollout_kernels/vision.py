@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollout_kernels.batch import Floats, Ints
+from rollout_kernels.batch import Batch, Floats, Ints
 from rollout_kernels.model import Linear, Weight
 
 
@@ -33,6 +33,13 @@ class Visuals(NamedTuple):
     positions: Ints  # [3, tokens]: time, height and width, in place of `Batch.positions`
     image_rows: Ints  # those that go to the image experts: placeholders, and the markers around them
     rounds: Sequence[Round]
+
+
+def visuals_of(batch: Batch) -> Visuals | None:
+    """A rank with only text has them too, if others need its image experts."""
+    if batch.visuals is None and batch.vote and batch.vote.any_images:
+        return Visuals(np.tile(batch.positions, (3, 1)), np.empty(0, np.int32), ())
+    return batch.visuals
 
 
 class LayerNorm(NamedTuple):

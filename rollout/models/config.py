@@ -5,8 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from rollout.models.fields import Fields
-from rollout.models.mixture import Mixture, deepseek_mixture, ernie_mixture, granite_mixture, qwen_mixture
+from rollout.models.mixture import (
+    Mixture,
+    deepseek_mixture,
+    ernie_mixture,
+    ernie_vl_mixture,
+    granite_mixture,
+    qwen_mixture,
+)
 from rollout.models.rotary import read_rotary, yarn_score_scale
+from rollout.models.vision import Vision, read_vision, text_fields
 from rollout_kernels.model import FP8_BLOCK, Latent, Rotary, Scales
 
 
@@ -33,6 +41,7 @@ class ModelConfig:
     latent: Latent | None  # then there is one KV head, and `head_dim` counts the rotated channels
     prediction_layers: int  # which a checkpoint numbers after the others, and generation does not use
     blank_token: int | None = None  # no config shows it, only a live model
+    vision: Vision | None = None
 
 
 class Family(NamedTuple):
@@ -48,6 +57,7 @@ class Family(NamedTuple):
     latent: bool = False
     mixture: Callable[[Fields, int], Mixture] | None = None  # takes the number of layers
     multipliers: bool = False
+    vision: bool = False
     unread: tuple[str, ...] = ()  # fields that its configs may carry, but that its model does not look at
     neutral_values: Mapping[str, tuple[Any, ...]] = {}  # besides NEUTRAL_VALUES
 
@@ -118,6 +128,14 @@ _DEEPSEEK_NEUTRAL_VALUES = {
     "topk_method": ("noaux_tc",),
     "moe_layer_freq": (1,),
 }
+_ERNIE_VL = Family(
+    _ERNIE_MOE_DEFAULTS | {"moe_intermediate_size": [1536, 512]},
+    rope_theta=500_000.0,
+    interleaved_rotary=True,
+    mixture=ernie_vl_mixture,
+    vision=True,
+    neutral_values=_ERNIE_MOE_NEUTRAL_VALUES,
+)
 FAMILIES = {
     "llama": Family({"max_position_embeddings": 2048}, "attention_bias", "attention_bias", "mlp_bias"),
     "qwen2": Family(_QWEN_DEFAULTS, qkv_bias=True),
@@ -140,6 +158,8 @@ FAMILIES = {
         mixture=ernie_mixture,
         neutral_values=_ERNIE_MOE_NEUTRAL_VALUES,
     ),
+    "ernie4_5_vl_moe": _ERNIE_VL,
+    "ernie4_5_moe_vl": _ERNIE_VL,  # in the original checkpoint
     "granitemoe": Family(
         _GRANITE_MOE_DEFAULTS, "attention_bias", "attention_bias", mixture=granite_mixture, multipliers=True
     ),
@@ -173,7 +193,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
     if not isinstance(name, str) or name not in FAMILIES:
         raise Fields(raw).invalid("model_type", f"one of {', '.join(FAMILIES)}")
     family = FAMILIES[name]
-    fields = Fields({**family.defaults, **raw, **dict.fromkeys(family.unread)})
+    fields = Fields({**family.defaults, **(text_fields(raw) if family.vision else raw), **dict.fromkeys(family.unread)})
     _refuse_unimplemented(fields, family)
 
     def has(switch: bool | str) -> bool:
@@ -214,6 +234,7 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         scales=scales._replace(attention=yarn_score_scale(fields)) if family.latent else scales,
         latent=_read_latent(fields) if family.latent else None,
         prediction_layers=fields.count("num_nextn_predict_layers", 0, least=0) if family.latent else 0,
+        vision=read_vision(raw, head_dim) if family.vision else None,
     )
 
 

@@ -7,10 +7,13 @@ from typing import NamedTuple
 from rollout.errors import RolloutError
 from rollout.models.config import ModelConfig
 from rollout.models.mixture import Mixture
-from rollout.models.shards import Cut, Held, held_channels, held_experts, held_heads, whole
+from rollout.models.shards import Cut, Held, held_channels, held_expert_channels, held_experts, held_heads, whole
+from rollout.models.tower import Tower
 from rollout_kernels.frameworks.views import FP8
 from rollout_kernels.model import FP8_BLOCK, Experts, Latent, LatentWeights, Linear, ModelSpec, Ops, Routing, Weight
 from rollout_kernels.ranks import Ranks
+
+TEXT_EXPERTS, IMAGE_EXPERTS = "text_moe", "vision_moe"  # the modules of a layer that has both
 
 
 class Layer(NamedTuple):
@@ -33,14 +36,21 @@ class Decoder:
         self.config, self.ranks, self.quantization = config, ranks, quantization
         self.cuts: dict[Weight, Cut] = {}
         self._heads, self._kv_heads = held_heads(config, ranks.tensor)
-        self._experts, self._expert_channels = held_experts(config, ranks)
+        self._experts = held_experts(config, ranks)
         self._hidden = whole(config.hidden_size)
-        self._widest_mlp = 0
+        self._widest_mlp = self._widest_expert = 0
         table = (config.vocab_size, config.hidden_size)
         self.embedding = self._whole("embed_tokens.weight", *table)
         self.layers = [self._layer(index) for index in range(config.layers)]
         self.norm = self._whole("norm.weight", config.hidden_size)
         self.head = self.embedding if config.tied_embeddings else self._whole("lm_head.weight", *table)
+        # Last, as a backend stores weights in this order and reads ahead, and decoding uses none of these.
+        self.tower = Tower(config.vision, config.hidden_size, self._whole) if config.vision else None
+        self.image_experts = {}
+        if (mixture := config.mixture) and mixture.image_expert_size:
+            for index in sorted(mixture.layers):
+                name = f"layers.{index}.mlp.{IMAGE_EXPERTS}"
+                self.image_experts[index] = self._routed(name, mixture, mixture.image_expert_size)
 
     @property
     def weights(self) -> list[Weight]:
@@ -52,7 +62,7 @@ class Decoder:
             return None
         layers = sum(isinstance(layer.mlp, Experts) for layer in self.layers)
         rule = mixture.sigmoid, mixture.groups, mixture.top_groups, mixture.scale
-        return Routing(mixture.experts, mixture.top_k, mixture.normalize, self._expert_channels.size, layers, *rule)
+        return Routing(mixture.experts, mixture.top_k, mixture.normalize, self._widest_expert, layers, *rule)
 
     def spec(self, dtype: str, vocab_limit: int, max_pages: int) -> ModelSpec:
         config = self.config
@@ -76,10 +86,13 @@ class Decoder:
             blank_token=config.blank_token,
             latent=config.latent,
             quantization=self.quantization,
+            vision=self.tower.spec if self.tower else None,
         )
 
     def forward(self, ops: Ops) -> None:
         hidden = ops.embed(self.embedding)
+        if ops.has_images:
+            hidden = ops.place_images(hidden)
         for index, layer in enumerate(self.layers):
             if isinstance(attention := layer.attention, LatentWeights):
                 queries = ops.project_latent(hidden, layer.attention_norm, attention, index)
@@ -92,7 +105,8 @@ class Decoder:
                 attended = ops.expand_values(attended, attention.up)
             hidden = ops.add_projection(hidden, attended, layer.output)
             if isinstance(layer.mlp, Experts):
-                hidden = ops.add_experts(hidden, layer.mlp_norm, layer.mlp)
+                image_experts = self.image_experts[index] if ops.has_images else None
+                hidden = ops.add_experts(hidden, layer.mlp_norm, layer.mlp, image_experts)
             else:
                 gate_up, down = layer.mlp
                 hidden = ops.add_projection(hidden, ops.project_gated(hidden, layer.mlp_norm, gate_up), down)
@@ -137,15 +151,21 @@ class Decoder:
         return LatentWeights(down, query, norm, self._declare(f"{name}.kv_b_proj.weight", up))
 
     def _sparse(self, name: str, mixture: Mixture) -> Experts:
+        routed = self._routed(f"{name}.{TEXT_EXPERTS}" if self.config.vision else name, mixture, mixture.expert_size)
+        shared = self._dense(f"{name}.shared_experts", mixture.shared_size) if mixture.shared_size else None
+        return routed._replace(shared=shared)
+
+    def _routed(self, name: str, mixture: Mixture, size: int) -> Experts:
+        channels = held_expert_channels(size, self.ranks)
+        self._widest_expert = max(self._widest_expert, channels.size)
         router = self._whole(f"{name}.gate.weight", mixture.experts, self.config.hidden_size, mixture.router_dtype)
         bias = None
         if mixture.choice_bias and mixture.sigmoid:
             bias = self._whole(f"{name}.gate.e_score_correction_bias", mixture.experts, None, "float32")
         elif mixture.choice_bias:
             bias = self._whole(f"{name}.gate.moe_statics.e_score_correction_bias", 1, mixture.experts, "float32")
-        gate_up, down = self._mlp(f"{name}.experts", self._expert_channels, False, self._experts)
-        shared = self._dense(f"{name}.shared_experts", mixture.shared_size) if mixture.shared_size else None
-        return Experts(router, bias, gate_up.weight, down.weight, shared)
+        gate_up, down = self._mlp(f"{name}.experts", channels, False, self._experts)
+        return Experts(router, bias, gate_up.weight, down.weight, None)
 
     def _dense(self, name: str, size: int) -> tuple[Linear, Linear]:
         channels = held_channels(size, self.ranks.tensor)

@@ -19,6 +19,7 @@ class Mixture(NamedTuple):
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    image_expert_size: int = 0  # of as many experts again, which serve images only
 
 
 def qwen_mixture(fields: Fields, layers: int) -> Mixture:
@@ -38,6 +39,25 @@ def ernie_mixture(fields: Fields, layers: int) -> Mixture:
     mixture = _mixture(fields, sparse, experts, top_k)
     shared_size = fields.count("moe_num_shared_experts", least=0) * mixture.expert_size
     return mixture._replace(shared_size=shared_size, choice_bias=True, router_dtype="float32")
+
+
+def ernie_vl_mixture(fields: Fields, layers: int) -> Mixture:
+    """Some fields are pairs: the text experts' value, and the image experts'."""
+    names = "moe_intermediate_size", "moe_num_experts", "moe_layer_start_index", "moe_layer_end_index"
+    pairs = {name: value for name in names if isinstance(value := fields.get(name), list | tuple) and len(value) == 2}
+    if names[0] not in pairs:
+        raise fields.invalid(names[0], "[a text expert's, an image expert's]")
+    halves = ({name: pair[half] for name, pair in pairs.items()} for half in range(2))
+    text, image = (ernie_mixture(Fields({**fields.values, **half}), layers) for half in halves)
+    if (text.experts, text.layers) != (image.experts, image.layers):
+        name = names[1] if text.experts != image.experts else names[2]
+        raise fields.unsupported(name, "text and images must have as many experts, in the same layers")
+    if "mlp_layer_types" in fields:
+        kinds = fields.get("mlp_layer_types")
+        if not isinstance(kinds, list | tuple) or len(kinds) < layers:
+            raise fields.invalid("mlp_layer_types", f'"dense" or "sparse" for each of the {layers} layers')
+        text = text._replace(layers=frozenset(layer for layer in range(layers) if kinds[layer] == "sparse"))
+    return text._replace(image_expert_size=image.expert_size)
 
 
 def granite_mixture(fields: Fields, layers: int) -> Mixture:

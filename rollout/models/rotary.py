@@ -24,26 +24,29 @@ class Rope(NamedTuple):
 
 def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved: bool) -> tuple[Rotary, int]:
     """The rotation, and how many positions it serves."""
-    options = _options(config)
+    options = rope_options(config)
     kind = _kind(config, options)
     theta = _theta(config, options, default_theta)
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
-    frequencies = np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
-    rope = Rope(theta, frequencies, config.count("max_position_embeddings"))
+    rope = Rope(theta, plain_frequencies(theta, head_dim), config.count("max_position_embeddings"))
     original = config.count(ORIGINAL_CONTEXT, options.count(ORIGINAL_CONTEXT, rope.context))
     rope = SCALINGS[kind].apply(rope, options, original)
     return Rotary(rope.frequencies, rope.scale, interleaved), rope.context
 
 
+def plain_frequencies(theta: float, channels: int) -> Floats:
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / channels
+    return np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
+
+
 def yarn_score_scale(config: Fields) -> float:
     """DeepSeek sharpens whole scores, besides what YaRN does to their rotated part."""
-    options = _options(config)
+    options = rope_options(config)
     if not options.get("mscale_all_dim"):
         return 1.0
     return _magnitude(options.number("factor"), options.number("mscale_all_dim")) ** 2
 
 
-def _options(config: Fields) -> Fields:
+def rope_options(config: Fields) -> Fields:
     # transformers 5 moved `rope_scaling` and `rope_theta` into `rope_parameters`. PaddleFormers saves all three.
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 

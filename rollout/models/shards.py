@@ -58,17 +58,20 @@ def held_channels(size: int, tensor: Shard) -> Held:
     return _share(size, tensor)
 
 
-def held_experts(config: ModelConfig, ranks: Ranks) -> tuple[Held, Held]:
-    """Experts, and the channels of each. A dense model has none."""
+def held_experts(config: ModelConfig, ranks: Ranks) -> Held:
+    """A dense model has none."""
     mixture, size = config.mixture, ranks.expert.size
     if mixture is None:
         if size > 1:
             raise RolloutError(f"expert_parallel={size} needs a mixture of experts, but this {config.family} is dense")
-        return whole(0), whole(0)
+        return whole(0)
     if mixture.experts % size:
         raise RolloutError(f"expert_parallel={size} must divide the model's {mixture.experts} experts")
-    channels = whole(mixture.expert_size) if size > 1 else held_channels(mixture.expert_size, ranks.tensor)
-    return _share(mixture.experts, ranks.expert), channels
+    return _share(mixture.experts, ranks.expert)
+
+
+def held_expert_channels(size: int, ranks: Ranks) -> Held:
+    return whole(size) if ranks.expert.size > 1 else held_channels(size, ranks.tensor)
 
 
 def _share(total: int, shard: Shard) -> Held:

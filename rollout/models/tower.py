@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
+from rollout.models.rotary import plain_frequencies
 from rollout.models.vision import Vision
 from rollout_kernels.model import Linear, Weight
 from rollout_kernels.vision import LayerNorm, VisionOps, VisionSpec
@@ -47,8 +46,7 @@ class Tower:
     @property
     def spec(self) -> VisionSpec:
         config = self._config
-        half = config.width // config.heads // 2
-        frequencies = (config.rope_theta ** -(np.arange(0, half, 2) / half)).astype(np.float32)
+        frequencies = plain_frequencies(config.rope_theta, config.width // config.heads // 2)
         sizes = config.width, config.heads, config.inner_size, config.patch_values, config.merge
         return VisionSpec(*sizes, config.norm_eps, frequencies, config.spatial_pairs, self.forward)
 

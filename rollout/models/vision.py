@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from rollout.models.fields import Fields
+from rollout.models.rotary import rope_options
 
 _SECTION = "mrope_section"
 _ROPE_FIELDS = ("rope_scaling", "rope_parameters")
@@ -69,7 +70,7 @@ def read_vision(raw: Mapping[str, Any], head_dim: int) -> Vision:
 
 
 def _spatial_pairs(text: Fields, pairs: int) -> int:
-    rope = text.section("rope_scaling" if text.get("rope_scaling") else "rope_parameters")
+    rope = rope_options(text)
     if rope.get(kind := rope.first_of("rope_type", "type"), "default") != "default":
         raise rope.unsupported(kind, "3D positions take the default rope only")
     match rope.get(_SECTION, [22, 22, 20]):

@@ -7,7 +7,7 @@ PADDLENLP_PREFIXES = ("llama", "qwen2", "deepseek_v3")
 
 # Model classes add the first names; PEFT, data parallelism, torch.compile and activation checkpointing add the others.
 _WRAPPERS = re.compile(
-    rf"(?<![^.])(?:model|{'|'.join(PADDLENLP_PREFIXES)}|base_model|module|_layers|_orig_mod|_checkpoint_wrapped_module)\."
+    rf"(?<![^.])(?:model|language_model|{'|'.join(PADDLENLP_PREFIXES)}|base_model|module|_layers|_orig_mod|_checkpoint_wrapped_module)\."
 )
 _SYNONYMS = {
     "gate_up_fused_proj": "gate_up_proj",
@@ -23,6 +23,12 @@ _SYNONYMS = {
     "block_sparse_moe.output_linear": "mlp.experts.down_proj",
     "block_sparse_moe.router.weight": "mlp.gate.weight",
     "block_sparse_moe.router.layer": "mlp.gate",
+    "vision_model.": "vision_tower.",
+    **{
+        f"{merger}_linear.{number}.": f"{merger}_linear.{module}."
+        for merger in ("spatial", "temporal")
+        for number, module in ((0, "fc1"), (2, "fc2"), (3, "ln"))
+    },
 }
 _SYNONYM = re.compile("|".join(map(re.escape, _SYNONYMS)))
 _ROTARY_BUFFER = r"rotary_emb\.(?:original_)?(?:inv_freq|cos_cached|sin_cached|cos_sin_table)$"

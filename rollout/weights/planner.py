@@ -66,9 +66,10 @@ class Planner:
                 raise WeightsError(f"{part} is given twice: as {self._given[part]} and as {entry.name}")
             self._given[part] = entry.name
         return [
-            Copy(source, transposed, row, length, target.weight, offset + to, verify, target.source_column, matrix)
-            for matrix, offset in target.matrices
-            for row, length, to in target.runs
+            Copy(source, transposed, row, length, piece.weight, offset + to, verify, piece.source_column, matrix)
+            for piece in filter(None, (target, target.rest))
+            for matrix, offset in piece.matrices
+            for row, length, to in piece.runs
         ]
 
     def finish(self) -> None:
@@ -100,7 +101,7 @@ class Planner:
             return fitting[0]
         if not fitting:
             expected = " or ".join(dict.fromkeys(str(list(shapes[o])) for o in self._orientations(target, layout)))
-            other_way = target.role is not Role.FIXED and entry.shape in shapes.values()
+            other_way = target.role not in (Role.FIXED, Role.TRANSPOSED) and entry.shape in shapes.values()
             advice = f" as in the {layout} layout: {_ASK_FOR_LAYOUT}" if other_way else ""
             if target.local and not other_way:
                 advice = f", nor a stack of only this rank's {target.local.shape[0]} experts"
@@ -114,6 +115,8 @@ class Planner:
 
     def _orientations(self, target: Target, layout: str | None) -> tuple[bool, ...]:
         """Whether a tensor may be as the engine stores it (False), transposed (True), or either."""
+        if target.role is Role.TRANSPOSED:
+            return (True,)
         if target.role is Role.ROUTER and not _is_square(target):
             return (False, True)
         tied_head = target.role is Role.HEAD and len(self._tied_parts) > 1

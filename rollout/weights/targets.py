@@ -5,7 +5,7 @@ from enum import Enum, auto
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from rollout.models.decoder import Decoder
+from rollout.models.decoder import IMAGE_EXPERTS, TEXT_EXPERTS, Decoder
 from rollout.models.shards import Cut, Held
 from rollout.weights.names import HEAD
 from rollout_kernels.model import FP8_BLOCK, Weight
@@ -15,6 +15,7 @@ class Role(Enum):
     FIXED = auto()  # a vector, a bias or the embedding: the same in every layout
     LINEAR = auto()
     ROUTER = auto()  # ERNIE's checkpoints store it either way, whatever their layout
+    TRANSPOSED = auto()  # [in, out] in every layout
     HEAD = auto()
 
 
@@ -44,6 +45,7 @@ class Target(NamedTuple):
     interleaved: bool
     matrices: tuple[Matrix, ...] = (Matrix(),)  # none for another rank's expert
     local: "Target | None" = None  # of a stack: the one with this rank's experts only
+    rest: "Target | None" = None  # where the other rows go, if they belong to another weight
 
     @property
     def transposed_shape(self) -> tuple[int, ...]:
@@ -66,8 +68,22 @@ def targets_of(model: Decoder) -> dict[str, Target]:
             name, *parts = (".".join((*path, part, kind)) for part in (form, *modules))
             target = Target(weight, role, shape, tuple(parts), runs, column, interleaved)
             targets.update(_expert_targets(name, target, cut.experts) if cut.experts else [(name, target)])
+    for layer, experts in model.image_experts.items():
+        targets.update(_joint_targets(f"layers.{layer}.mlp", targets, experts.router.shape[0]))
     targets[HEAD] = targets[model.head.name]._replace(role=Role.HEAD, parts=(HEAD,))
     return targets
+
+
+def _joint_targets(mlp: str, targets: dict[str, Target], experts: int) -> Iterator[tuple[str, Target]]:
+    """ERNIE 4.5 VL's checkpoint has one module for both modalities, and numbers the image experts last."""
+    text, image = f"{mlp}.{TEXT_EXPERTS}", f"{mlp}.{IMAGE_EXPERTS}"
+    for own, first, router in (text, 0, "weight"), (image, experts, "weight_1"):
+        yield f"{mlp}.gate.{router}", targets[f"{own}.gate.weight"]._replace(role=Role.TRANSPOSED)
+        for expert, module in product(range(experts), ("gate_proj", "up_proj", "gate_up_proj", "down_proj")):
+            yield f"{mlp}.experts.{first + expert}.{module}.weight", targets[f"{own}.experts.{expert}.{module}.weight"]
+    bias = "gate.moe_statics.e_score_correction_bias"
+    top, bottom = targets[f"{text}.{bias}"], targets[f"{image}.{bias}"]._replace(runs=(Rows(1, 1, 0),))
+    yield f"{mlp}.{bias}", top._replace(shape=(2, experts), parts=top.parts + bottom.parts, rest=bottom)
 
 
 def _runs(cut: Cut, modules: Sequence[str], groups: int) -> tuple[Rows, ...]:

@@ -21,10 +21,12 @@ from rollout_kernels.cuda.memory import DeviceMemory
 from rollout_kernels.cuda.ops import CudaOps
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip, Launch, Program, launch
 from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
+from rollout_kernels.cuda.vision import Images
 from rollout_kernels.cuda.weights import WeightWriter
 from rollout_kernels.device import Device
 from rollout_kernels.model import ModelSpec
 from rollout_kernels.ranks import Ranks
+from rollout_kernels.vision import visuals_of
 
 LAG = 2
 
@@ -127,6 +129,7 @@ class Gpu:
             self.weights = Weights(self.memory, self.tuning)
             self.cache = Cache(self.memory, self.tuning)
             self.work = Workspace(self.memory, self.tuning, ranks.expert.size)
+            self.images = spec.vision and Images(self.runtime, self.memory, self.tuning, self.weights, self.work)
             self.writer = WeightWriter(self.runtime, self.memory, device, self.weights.pointers)
             self._results, self._results_pointer = self.runtime.host_words((LAG + 1) * SEATS * 3)
         self.links = Links(ranks, self.runtime, self.memory, device)
@@ -135,6 +138,8 @@ class Gpu:
 
     def wake(self) -> None:
         self.memory.require(self.work.arena, self.work.size, "the activations")
+        if self.images:
+            self.images.wake()
         self.runtime.upload(self.work.frequencies.address, self.tuning.spec.rotary.frequencies)
         self._id_lists = None
 
@@ -143,7 +148,7 @@ class Gpu:
         self._update_tables(batch)
         all_decoding = not vote.any_prefilling if vote else batch.sampling is not None
         replay: Callable[[], None] | None
-        if all_decoding:
+        if all_decoding and not visuals_of(batch):
             step, replay = graphs[bisect.bisect_left(BUCKETS, vote.most_tokens if vote else rows)]
         else:
             step = StepInputs(self.work.inputs, self.tuning, max(rows, 1), decoding=batch.sampling is not None)
@@ -175,6 +180,8 @@ class Gpu:
         ops = CudaOps(self.tuning, self.weights, self.cache, self.work, self._results_pointer, step, self.links, vote)
         if batch:
             ops.runs_last_layer, ops.on_cached = batch.runs_last_layer, batch.on_cached
+            if self.images and (visuals := visuals_of(batch)):
+                ops.images = self.images.prepare(visuals, step.rows)
         self.tuning.spec.forward(ops)
         return ops.program
 

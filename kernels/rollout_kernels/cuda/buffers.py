@@ -143,6 +143,7 @@ class Workspace:
         self.live = take("int32", tokens)
         self.angles = take("float32", tokens, spec.head_dim)
         self.residual = take("float32", tokens, spec.hidden_size)
+        # Nothing from here on outlasts a step, so the vision tower works there before the first layer.
         self.normed = take(dtype, tokens, spec.hidden_size)
         # Under latent attention each of the two also serves, while it is free, for the other's narrow form.
         self.queries = take(dtype, tokens, spec.heads * max(spec.key_width, value_dim))

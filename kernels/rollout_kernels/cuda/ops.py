@@ -18,6 +18,7 @@ from rollout_kernels.cuda.links import Links
 from rollout_kernels.cuda.products import Products, Projected
 from rollout_kernels.cuda.runtime import Call, Pointer
 from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, Tuning
+from rollout_kernels.cuda.vision import StepImages
 from rollout_kernels.model import FP8_BLOCK, Experts, LatentWeights, Linear, Weight
 from rollout_kernels.ranks import Shard
 
@@ -36,6 +37,7 @@ class CudaOps:
     vote: Vote | None
     runs_last_layer: bool = True
     on_cached: Callable[[int], None] | None = None
+    images: StepImages | None = None
 
     def __post_init__(self) -> None:
         self._products = products = Products(self.tuning, self.weights, self.work)
@@ -45,6 +47,10 @@ class CudaOps:
     @property
     def decoding(self) -> bool:
         return self.step.decoding
+
+    @property
+    def has_images(self) -> bool:
+        return self.images is not None
 
     def embed(self, table: Weight) -> Projected:
         spec, work, fields = self.tuning.spec, self.work, self.step.fields
@@ -62,6 +68,11 @@ class CudaOps:
             BLANK=-1 if spec.blank_token is None else spec.blank_token,
         )
         return Projected(None, None, 0)
+
+    def place_images(self, hidden: Projected) -> Projected:
+        assert self.images
+        self.program += self.images.placing
+        return hidden
 
     def project_qkv(
         self, hidden: Projected, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
@@ -146,19 +157,17 @@ class CudaOps:
         products.multiply(self.work.residual, inputs, linear.weight, count, add=True)
         return Projected(None, bias, 0)
 
-    def add_experts(self, hidden: Projected, norm: Weight, experts: Experts) -> Projected:
-        space, exchange, size = self.work.experts, self.links.exchange, self.tuning.spec.hidden_size
-        unrounded = space.unrounded if experts.router.dtype else None
-        normed = self._norm(hidden, norm, unrounded)
-        total = self.vote.most_tokens if self.vote else self.step.rows
-        self._route(unrounded or normed, experts, total)
-        held, top_k = HeldExperts(self.tuning, self.weights, self.work, experts), space.routing.top_k
-        all_decoding = self.vote is not None and not self.vote.any_prefilling and total <= space.rows_per_rank
-        for first in range(0, total, space.rows_per_rank):
-            routing = space.choices.plus(first * top_k), space.weights.plus(first * top_k)
-            count = min(total - first, space.rows_per_rank)
-            routed = Routed(count, normed.plus(first * size), *routing, space.mixed.plus(first * size))
-            self.program += exchange.mix(routed, held, all_decoding) if exchange else held.run(routed)
+    def add_experts(
+        self, hidden: Projected, norm: Weight, experts: Experts, image_experts: Experts | None
+    ) -> Projected:
+        space, layer, images = self.work.experts, next(self._mixtures), self.images
+        normed = self._norm(hidden, norm, space.unrounded if experts.router.dtype else None)
+        if image_experts and images:
+            self._mix(space.mixed, experts, images.text_live, layer)
+            self._mix(images.mixed, image_experts, images.image_live, layer, first_id=space.routing.experts)
+            self.program += images.merging
+        else:
+            self._mix(space.mixed, experts, self.work.live, layer)
         if not experts.shared:
             return self._summed_over_ranks(space.mixed, None)
         gate_up, down = experts.shared
@@ -247,15 +256,31 @@ class CudaOps:
         )
         return out
 
-    def _route(self, inputs: Pointer, experts: Experts, total: int) -> None:
+    def _mix(self, out: Pointer, experts: Experts, live: Pointer, layer: int, first_id: int = 0) -> None:
+        """Puts the normed rows through the routed experts. Those that are not `live` get zeros."""
+        space, exchange, size, vote = self.work.experts, self.links.exchange, self.tuning.spec.hidden_size, self.vote
+        total = vote.most_tokens if vote else self.step.rows
+        self._route(experts, live, total, layer, first_id)
+        held, top_k = HeldExperts(self.tuning, self.weights, self.work, experts), space.routing.top_k
+        all_decoding = (
+            vote is not None and not (vote.any_prefilling or vote.any_images) and total <= space.rows_per_rank
+        )
+        for first in range(0, total, space.rows_per_rank):
+            routing = space.choices.plus(first * top_k), space.weights.plus(first * top_k)
+            count = min(total - first, space.rows_per_rank)
+            routed = Routed(count, self.work.normed.plus(first * size), *routing, out.plus(first * size))
+            self.program += exchange.mix(routed, held, all_decoding) if exchange else held.run(routed)
+
+    def _route(self, experts: Experts, live: Pointer, total: int, layer: int, first_id: int) -> None:
         space, count, routing = self.work.experts, self.step.rows, self.work.experts.routing
+        inputs = space.unrounded if experts.router.dtype else self.work.normed
         logits, _, splits = self._products.project(inputs, Linear(experts.router), count, exact=True)
         sharers = self.links.ranks.tensor if self.links.exchange else Shard()
         self._launch(
             route,
             (total,),
-            *(space.choices, space.weights, space.routes, logits, self._pointer(experts.choice_bias), self.work.live),
-            *(count, *sharers, next(self._mixtures)),
+            *(space.choices, space.weights, space.routes, logits, self._pointer(experts.choice_bias), live),
+            *(count, *sharers, layer, first_id),
             LAYERS=routing.layers,
             EXPERTS=routing.experts,
             EXPERT_BLOCK=next_power_of_2(routing.experts),

@@ -12,8 +12,8 @@ from rollout_kernels.cuda.buffers import Weights, Workspace
 from rollout_kernels.cuda.kernels import vision as kernels
 from rollout_kernels.cuda.kernels.rows import add_and_norm
 from rollout_kernels.cuda.memory import DeviceMemory, Layout
-from rollout_kernels.cuda.runtime import Call, Launch, Pointer, Product, Program, Runtime, launch
-from rollout_kernels.cuda.tuning import PREFILL_TOKENS, Tuning
+from rollout_kernels.cuda.runtime import ITEM_BYTES, Call, Launch, Pointer, Product, Program, Runtime, launch
+from rollout_kernels.cuda.tuning import PREFILL_TOKENS, AttentionTile, Tuning
 from rollout_kernels.model import Linear, Weight
 from rollout_kernels.vision import Clip, LayerNorm, VisionSpec, Visuals, frame_sizes
 
@@ -36,34 +36,36 @@ class TowerSpace:
         self.end = work.normed.address - work.arena.address + layout.size
 
 
-class Images:
-    """What a step with `Visuals` needs. Such steps are never graphs."""
+class StepImages(NamedTuple):
+    """For a step with `Visuals`, which is never a graph."""
 
+    placing: Program  # follows `embed`: replaces the placeholders' rows and all angles, and fills the next two
+    text_live: Pointer
+    image_live: Pointer
+    mixed: Pointer  # for the image experts' results
+    merging: Program  # puts those among the text experts'
+
+
+class Images:
     def __init__(
-        self,
-        runtime: Runtime,
-        memory: DeviceMemory,
-        tuning: Tuning,
-        weights: Weights,
-        work: Workspace,
-        tower: VisionSpec,
+        self, runtime: Runtime, memory: DeviceMemory, tuning: Tuning, weights: Weights, work: Workspace
     ) -> None:
-        self.tuning, self.weights, self.work, self.tower = tuning, weights, work, tower
+        assert tuning.spec.vision
+        self.tuning, self.weights, self.work, self.tower = tuning, weights, work, tuning.spec.vision
         self._runtime, self._memory, self._arena = runtime, memory, memory.arena()
         layout, spec = Layout(self._arena.address), tuning.spec
-        self.text_live, self.image_live, self._targets, self._sources = (
+        self._text_live, self._image_live, self._targets, self._sources = (
             layout.take("int32", PREFILL_TOKENS) for _ in range(4)
         )
         self._image_rows, self._tokens = layout.take("int32", PREFILL_TOKENS), layout.take("int32", PREFILL_TOKENS, 4)
-        self.mixed = layout.take(spec.dtype, PREFILL_TOKENS, spec.hidden_size)  # the image experts' results
+        self._mixed = layout.take(spec.dtype, PREFILL_TOKENS, spec.hidden_size)
         self.features = layout.take(spec.dtype, 0)  # last, as a large image needs more
 
     def wake(self) -> None:
         """Takes enough for any round but one of a single larger clip, before the cache can take it."""
         self._make_room(PREFILL_TOKENS * self.tower.merge**2)
 
-    def place(self, visuals: Visuals, rows: int) -> Program:
-        """Follows `embed`: replaces the placeholders' rows and every row's angles, and tells the modalities apart."""
+    def prepare(self, visuals: Visuals, rows: int) -> StepImages:
         spec, work = self.tuning.spec, self.work
         tokens = np.zeros((rows, 4), np.int32)
         tokens[: visuals.positions.shape[1], :3], tokens[visuals.image_rows, 3] = visuals.positions.T, 1
@@ -73,7 +75,7 @@ class Images:
             launch(
                 kernels.mark_tokens,
                 (rows,),
-                *(work.angles, self.text_live, self.image_live, work.live, work.frequencies, self._tokens),
+                *(work.angles, self._text_live, self._image_live, work.live, work.frequencies, self._tokens),
                 HALF=spec.head_dim // 2,
                 HALF_BLOCK=next_power_of_2(spec.head_dim // 2),
                 SPATIAL=self.tower.spatial_pairs,
@@ -88,12 +90,11 @@ class Images:
             program += self.upload(self._targets, targets), self.upload(self._sources, features)
             lists = self._targets, self._sources
             program.append(_copy_rows(work.residual, self.features, *lists, len(targets), spec.hidden_size))
-        return program
-
-    def merge(self, visuals: Visuals, out: Pointer) -> Program:
-        """Puts the image rows of `mixed` into `out`."""
-        rows, count = self._image_rows, len(visuals.image_rows)
-        return [_copy_rows(out, self.mixed, rows, rows, count, self.tuning.spec.hidden_size)] if count else []
+        count, lists = len(visuals.image_rows), (self._image_rows, self._image_rows)
+        merging = []
+        if count and spec.routing:
+            merging.append(_copy_rows(work.experts.mixed, self._mixed, *lists, count, spec.hidden_size))
+        return StepImages(program, self._text_live, self._image_live, self._mixed, merging)
 
     def upload(self, pointer: Pointer, array: np.ndarray) -> Call:
         return Call(
@@ -121,7 +122,10 @@ class Encoding:
     def __init__(self, images: Images, space: TowerSpace, clips: Sequence[Clip]) -> None:
         self._images, self._space, self._clips, self._tower = images, space, clips, images.tower
         self._pointers = images.weights.pointers
-        self._tile = images.tuning.prefill_attention()
+        head_bytes = self._tower.width // self._tower.heads * ITEM_BYTES[images.tuning.spec.dtype]
+        self._tile = (
+            AttentionTile(128, 64, 8, 3, items=0) if head_bytes <= 192 else AttentionTile(32, 32, 4, 2, items=0)
+        )
         self._items = _frame_items(frame_sizes(clips), self._tile.rows)
         self.program: list[Launch | Product | Call] = [
             images.upload(space.items, self._items),
@@ -204,7 +208,7 @@ class Encoding:
             launch(
                 add_and_norm,
                 (hidden.height,),
-                *(self._images.features, None, hidden.values, None, hidden.bias, self._pointers[norm]),
+                *(self._images.features, None, None, None, hidden.values, None, hidden.bias, self._pointers[norm]),
                 HIDDEN=hidden.width,
                 HIDDEN_BLOCK=next_power_of_2(hidden.width),
                 SPLITS=0,

@@ -45,6 +45,7 @@ class PaddleBackend:
         self._weights: dict[Weight, Tensor] = {}
         self._cache: list[Tensor] = []  # a layer's is [slots, keys and values]
         self._pages = 0
+        self._features: list[Tensor] = []  # those of the last round of images, once there was one
         self._next_tokens = np.full(SEATS, FINISHED, np.int32)  # what PREVIOUS_TOKEN stands for, by seat
         self._tensor_shard = Collective(ranks.tensor, ranks.peers, self._place)
         self._expert_shard = Collective(ranks.expert, ranks.peers, self._place)
@@ -107,13 +108,12 @@ class PaddleBackend:
     def run(self, batch: Batch) -> Callable[[], Drawn | None]:
         if self._mixer and not len(batch.token_ids):
             with _plain_arithmetic():
-                self._spec.forward(EmptyStep(self._mixer, batch.runs_last_layer))
+                self._spec.forward(EmptyStep(self._mixer, batch))
             return lambda: None
         token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.seats], batch.token_ids)
         with _plain_arithmetic():
-            step = Step(
-                self._spec, self._place, self._weights, self._cache, self._tensor_shard, self._mixer, batch, token_ids
-            )
+            held = self._weights, self._cache, self._tensor_shard, self._mixer
+            step = Step(self._spec, self._place, *held, batch, token_ids, self._features)
             self._spec.forward(step)
         if batch.sampling is None:
             return lambda: None
@@ -127,6 +127,7 @@ class PaddleBackend:
     def release(self, keep_weights: bool) -> None:
         # Emptied in place, because a traceback may still hold the last step.
         self._cache.clear()
+        self._features.clear()
         self._pages = 0
         if not keep_weights:
             self._weights.clear()

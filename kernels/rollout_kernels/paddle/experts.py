@@ -7,10 +7,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from rollout_kernels.batch import Batch
 from rollout_kernels.model import Experts, Routing, Weight
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.place import Place
 from rollout_kernels.ranks import Shard
+from rollout_kernels.vision import visuals_of
 
 NONE = -1  # as an expert or a row
 
@@ -31,6 +33,16 @@ class Mixer:
         only_live = np.full_like(chosen, NONE)
         only_live[live] = chosen[live]
         return self._run_held(inputs, only_live, shares, experts), chosen
+
+    def mix_apart(
+        self, inputs: Tensor, live: np.ndarray, image_rows: np.ndarray, text: Experts, image: Experts
+    ) -> tuple[Tensor, np.ndarray]:
+        """`mix`, with each row going to the experts of its modality. The image experts' ids follow the others'."""
+        is_image = np.isin(live, image_rows)
+        text_term, chosen = self.mix(inputs, live[~is_image], text)
+        image_term, image_chosen = self.mix(inputs, live[is_image], image)
+        chosen[image_rows] = image_chosen[image_rows] + self._routing.experts
+        return text_term + image_term, chosen
 
     def serve(self, experts: Experts) -> None:
         """For a rank with no tokens of its own."""
@@ -106,13 +118,16 @@ class EmptyStep:
 
     decoding = False
 
-    def __init__(self, mixer: Mixer, runs_last_layer: bool) -> None:
-        self._mixer, self.runs_last_layer = mixer, runs_last_layer
+    def __init__(self, mixer: Mixer, batch: Batch) -> None:
+        self._mixer, self.runs_last_layer, self.has_images = mixer, batch.runs_last_layer, bool(visuals_of(batch))
 
-    def add_experts(self, hidden: None, norm: Weight, experts: Experts) -> None:
+    def add_experts(self, hidden: None, norm: Weight, experts: Experts, image_experts: Experts | None) -> None:
         self._mixer.serve(experts)
+        if image_experts:
+            self._mixer.serve(image_experts)
 
     def _skip(self, *arguments: Any, **named: Any) -> None:
         pass
 
-    embed = project_qkv = project_latent = attend = expand_values = project_gated = add_projection = sample = _skip
+    embed = place_images = sample = _skip
+    project_qkv = project_latent = attend = expand_values = project_gated = add_projection = _skip

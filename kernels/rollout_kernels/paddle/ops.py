@@ -15,6 +15,8 @@ from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.experts import Mixer
 from rollout_kernels.paddle.place import Place
 from rollout_kernels.paddle.sampling import Sampler
+from rollout_kernels.paddle.vision import Encoding
+from rollout_kernels.vision import visuals_of
 
 
 class Step:
@@ -32,9 +34,11 @@ class Step:
         mixer: Mixer | None,
         batch: Batch,
         token_ids: Ints,
+        features: list[Tensor],
     ) -> None:
         self._spec, self._place, self._weights, self._cache, self._batch = spec, place, weights, cache, batch
         self._tensor_shard, self._mixer = tensor_shard, mixer
+        self._visuals, self._features = visuals_of(batch), features
         self._mixtures = itertools.count()
         self._live = live = np.flatnonzero(token_ids >= 0)
         self._token_ids = place.upload(np.maximum(token_ids, 0))
@@ -42,7 +46,7 @@ class Step:
         self._live_rows = place.upload(live) if len(live) < len(token_ids) else None
         self._live_slots = place.upload(batch.cache_slots[live])
         self._attention = Attention(spec, place, batch)
-        self._cos, self._sin = self._rotation(batch.positions)
+        self._cos, self._sin = self._rotation()
 
     @property
     def decoding(self) -> bool:
@@ -52,11 +56,25 @@ class Step:
     def runs_last_layer(self) -> bool:
         return self._batch.runs_last_layer
 
+    @property
+    def has_images(self) -> bool:
+        return self._visuals is not None
+
     def embed(self, table: Weight) -> Tensor:
         hidden = self._weights[table].gather(self._token_ids).astype("float32")
         if self._blank.any():
             hidden = hidden * self._place.upload((~self._blank).astype(np.float32)[:, None])
         return _scaled(hidden, self._spec.scales.embedding)
+
+    def place_images(self, hidden: Tensor) -> Tensor:
+        tower, place = self._spec.vision, self._place
+        assert tower and self._visuals
+        for clips, features, rows in self._visuals.rounds:
+            if clips:
+                tower.forward(encoding := Encoding(tower, place, self._weights, self._project, self._norm, clips))
+                self._features[:] = [encoding.features]
+            hidden.scatter_(place.upload(rows), self._features[0].gather(place.upload(features)))
+        return hidden
 
     def project_qkv(
         self, hidden: Tensor, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
@@ -99,10 +117,13 @@ class Step:
     def add_projection(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> Tensor:
         return self._add(hidden, self._multiply(inputs, linear.weight), linear.bias)
 
-    def add_experts(self, hidden: Tensor, norm: Weight, experts: Experts) -> Tensor:
+    def add_experts(self, hidden: Tensor, norm: Weight, experts: Experts, image_experts: Experts | None) -> Tensor:
         assert self._mixer is not None
         inputs = self._norm(hidden, norm)
-        term, chosen = self._mixer.mix(inputs, self._live, experts)
+        if image_experts and self._visuals:
+            term, chosen = self._mixer.mix_apart(inputs, self._live, self._visuals.image_rows, experts, image_experts)
+        else:
+            term, chosen = self._mixer.mix(inputs, self._live, experts)
         if self._batch.routes is not None:
             self._batch.routes[:, next(self._mixtures)] = chosen
         if experts.shared is None:
@@ -160,11 +181,15 @@ class Step:
     def _biased(self, values: Tensor, bias: Weight | None) -> Tensor:
         return values + self._weights[bias].astype("float32") if bias else values
 
-    def _rotation(self, positions: Ints) -> tuple[Tensor, Tensor]:
+    def _rotation(self) -> tuple[Tensor, Tensor]:
         """Factors for each channel and for its partner, repeated for every head: Paddle broadcasts slowly. They also
         scale the queries and pass the values through, which saves ops in every layer."""
         spec, rotary = self._spec, self._spec.rotary
-        angles = positions.astype(np.float32)[:, None] * rotary.frequencies
+        positions = self._batch.positions[:, None]
+        if self._visuals and spec.vision:
+            pairs = np.arange(len(rotary.frequencies))
+            positions = self._visuals.positions[np.where(pairs < spec.vision.spatial_pairs, 1 + pairs % 2, 0)].T
+        angles = positions.astype(np.float32) * rotary.frequencies
         cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
         value_heads = 0 if spec.latent else spec.kv_heads
         kinds = self._place.upload(np.repeat(range(3), [spec.heads, spec.kv_heads, value_heads]))

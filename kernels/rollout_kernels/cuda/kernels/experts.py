@@ -31,6 +31,7 @@ def route(
     place: tl.tensor,
     sharers: tl.tensor,
     layer: tl.tensor,
+    first_id: tl.tensor,
     LAYERS: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
@@ -46,7 +47,7 @@ def route(
 ) -> None:
     """A row chooses -1 if it is finished, is padding from `rows` up, or is routed by another of the `sharers`.
 
-    `routes` gets every running row's choices all the same. Without LEAST_SUM the weights are not normalised.
+    `routes` gets all running rows' choices, plus `first_id`. Without LEAST_SUM the weights are not normalised.
     """
     row = tl.program_id(0)
     expert, choice = tl.arange(0, EXPERT_BLOCK), tl.arange(0, CHOICE_BLOCK)
@@ -76,7 +77,7 @@ def route(
     if LEAST_SUM is not None:
         weight /= tl.maximum(tl.sum(weight), LEAST_SUM)
     tl.store(choices + row * TOP_K + choice, tl.where(running & (row % sharers == place), chosen, -1), choice < TOP_K)
-    tl.store(routes + (row * LAYERS + layer) * TOP_K + choice, chosen, choice < TOP_K)
+    tl.store(routes + (row * LAYERS + layer) * TOP_K + choice, first_id + chosen, running & (choice < TOP_K))
     tl.store(weights + row * TOP_K + choice, weight * SCALE, choice < TOP_K)
 
 
