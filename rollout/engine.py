@@ -95,6 +95,7 @@ class RolloutEngine:
                 seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
                 replica=team.replica,
                 routing=decoder.routing,
+                vision=config.vision,
             )
             max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page
             self._spec = spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)

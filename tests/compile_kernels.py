@@ -8,6 +8,7 @@ import sys
 import host_runtime
 import numpy as np
 from tiny import MOE_FAMILIES
+from tiny_vision import CONFIG, processed
 
 from rollout import RolloutEngine
 from rollout_examples.benchmark import random_weights
@@ -38,6 +39,14 @@ class CompilingRuntime(host_runtime.HostRuntime):
         self.compile([program])
 
 
+class TowerRuntime(CompilingRuntime):
+    """Leaves out the decoder's kernels, which the other models cover."""
+
+    def compile(self, programs):
+        launches = (step for program in programs for step in program if isinstance(step, Launch))
+        super().compile([[step for step in launches if step.kernel.fn.__module__.endswith("vision")]])
+
+
 def update_with_adapters(engine, name, base):
     """PEFT's float32 factors, PaddleNLP's transposed ones of the weight's dtype, and a rank that is not aligned."""
     cases = [(base, "torch", "float32", 64), (base.T.copy(), "paddle", base.dtype, 16), (base, "torch", "float32", 3)]
@@ -46,11 +55,11 @@ def update_with_adapters(engine, name, base):
         engine.update_weights({name: Adapted(matrix, left, right, 2.0)}, partial=True, layout=layout)
 
 
-def compile_for(capability, config, dtype, quantization=None):
+def compile_for(capability, config, dtype, quantization=None, runtime=CompilingRuntime, prompt=(1, 2, 3)):
     chip = host_runtime.CHIP._replace(
         capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability]
     )
-    driver.describe, driver.DriverRuntime = lambda ordinal: chip, CompilingRuntime
+    driver.describe, driver.DriverRuntime = lambda ordinal: chip, runtime
     engine = RolloutEngine(config, device="gpu:0", dtype=dtype, quantization=quantization)
     weights = random_weights(config, "cpu", "bfloat16")
     engine.update_weights(weights, layout="torch")
@@ -58,7 +67,7 @@ def compile_for(capability, config, dtype, quantization=None):
     engine.update_weights({name: weights[name].T.astype("float32", order="C")}, partial=True, layout="paddle")
     update_with_adapters(engine, name, weights[name])
     with engine.session() as session:
-        session.submit([1, 2, 3])
+        session.submit(prompt)
         session.poll()
 
 
@@ -67,4 +76,7 @@ if __name__ == "__main__":
     compile_for(capability, MOE_FAMILIES["qwen3_moe"] | WIDE, "bfloat16")
     compile_for(capability, MOE_FAMILIES["ernie4_5_moe"], "float32")
     compile_for(capability, MOE_FAMILIES["deepseek_v3"] | LATENT, "bfloat16", "fp8" if capability >= 89 else None)
+    seeing = CONFIG | {"vision_config": {"depth": 1, "hidden_size": 320, "num_heads": 4, "intermediate_size": 1280}}
+    for dtype in "bfloat16", "float32":
+        compile_for(capability, seeing, dtype, runtime=TowerRuntime, prompt=processed((2, 2), 1, patch_values=588))
     print(*sorted({binary.name for binary in CompilingRuntime.compiled.values()}))

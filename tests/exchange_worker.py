@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from checks import assert_on_policy, logprob_errors, random_prompts
 from tiny import tiny_model
+from tiny_vision import check_ranks
 
 from rollout import RolloutEngine, SamplingParams
 
@@ -47,6 +48,7 @@ def on_fakes():
         assert phase(engine, prompts) == 0
         assert engine.stats()["expert_exchange"] == "nccl"
     phase(RolloutEngine(model, device="gpu:0", tensor_parallel=2, seed=0), random_prompts([3]))
+    check_ranks(RANK, {"device": "gpu:0"}, [(2, 2)], num_hidden_layers=1, mlp_layer_types=["sparse"])
 
     for framework in ("torch", "paddle"):
         library = fake_links.install_deep_ep(framework)
@@ -60,6 +62,8 @@ def on_fakes():
             assert fake_links.Buffer.calls.count("clean") == 1
             assert fake_links.Buffer.calls.count("low_latency_dispatch") == 4
         assert engine.stats()["expert_exchange"] == "deep_ep"
+    options = {"device": "gpu:0", "dtype": "float16"}
+    check_ranks(RANK, options, [(1, 2)], tolerance=0.03, num_hidden_layers=1, mlp_layer_types=["sparse"])
 
 
 def on_real_deep_ep():

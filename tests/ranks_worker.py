@@ -14,6 +14,7 @@ import pytest
 from checks import random_prompts, tokens
 from layouts import per_expert
 from safetensors.numpy import load_file
+from tiny_vision import CONFIG, check_ranks, processed
 
 from rollout import (
     DeviceMemoryError,
@@ -124,6 +125,13 @@ def tensor_parallel(me):
 def expert_parallel(me):
     _matches(me, ["moe", "shared", "scaled", "latent"], 1, me.size)
     me.check(me.loaded("latent", 1, me.size), "latent", prompts=[] if me.last else None)
+
+
+def images(me):
+    check_ranks(me.rank, me.plan["options"], [(2, 1), (1, 2), (2, 2)])
+    me.engines.append(engine := RolloutEngine(CONFIG, tensor_parallel=2, **me.plan["options"]))
+    with pytest.raises(RequestError, match="differ in prompts"), engine.session() as session:
+        session.submit([processed([5], (2, 2), [6], seed=me.rank)], SHORT)
 
 
 def both_together(me):

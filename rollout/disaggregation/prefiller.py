@@ -25,7 +25,7 @@ class Prefiller:
     def __init__(self, backend: Backend, spec: ModelSpec, stats: Stats) -> None:
         self._backend, self._spec, self._stats = backend, spec, stats
         self._pool = PagePool(backend.grow_cache, backend.limits.page_bytes)
-        self._seats = Seats(backend.limits.seats, spec)
+        self._seats = Seats(backend.limits, spec)
 
     def send(self, prompts: list[Prompt], peer: Peer, channel: Channel) -> list[np.ndarray]:
         """Returns the routes of those that asked for them."""

@@ -195,5 +195,5 @@ def _other_call(call: str, calls: list[str]) -> PeerError:
 def _digest(jobs: list[Job]) -> str:
     digest = hashlib.blake2b(repr([(job.key, job.tokens["id"].tobytes()) for job in jobs]).encode(), digest_size=16)
     for group in dict.fromkeys(job.group for job in jobs):
-        digest.update(group.prompt_ids.tobytes() + repr(group.params).encode())
+        digest.update(group.cache_keys.tobytes() + repr(group.params).encode())
     return digest.hexdigest()

@@ -14,13 +14,16 @@ class Ballot(NamedTuple):
     tokens: int = 0
     decoding: bool = False
     runs_last_layer: bool = False
+    images: bool = False
     checksum: int = 0
     meeting: bool = False  # the rank is in a collective call, and stays there until all are
 
     @classmethod
     def of(cls, batch: Batch) -> "Ballot":
         checksum = zlib.crc32(batch.token_ids.tobytes() + batch.positions.tobytes() + batch.cache_slots.tobytes())
-        return cls(len(batch.token_ids), batch.sampling is not None, batch.runs_last_layer, checksum)
+        return cls(
+            len(batch.token_ids), batch.sampling is not None, batch.runs_last_layer, bool(batch.visuals), checksum
+        )
 
 
 def cast(mesh: Mesh, ranks: Ranks, ballot: Ballot) -> list[Ballot]:
@@ -43,4 +46,5 @@ def tally(ballots: list[Ballot]) -> Vote | None:
     """None if no rank has a step to run."""
     kinds = {ballot.decoding for ballot in ballots if ballot.tokens}
     whole = any(ballot.runs_last_layer for ballot in ballots)
-    return Vote(max(ballot.tokens for ballot in ballots), True in kinds, False in kinds, whole) if kinds else None
+    most, images = max(ballot.tokens for ballot in ballots), any(ballot.images for ballot in ballots)
+    return Vote(most, True in kinds, False in kinds, whole, images) if kinds else None

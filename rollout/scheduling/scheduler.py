@@ -104,7 +104,7 @@ class Scheduler:
     def _start_afresh(self) -> None:
         backend, lockstep, limits = self._backend, self._lockstep, self._backend.limits
         self._pool = PagePool(lambda pages: lockstep.fewest_pages(backend.grow_cache(pages)), limits.page_bytes)
-        self._seats = Seats(limits.seats, self._spec)
+        self._seats = Seats(limits, self._spec)
         self._running: deque[tuple[Batch, Callable[[], Drawn | None]]] = deque()
         self._admission_delay, self._fresh = 0, True
 

@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rollout.scheduling.gallery import Gallery
 from rollout.scheduling.jobs import TOKEN, IdRules, Job
 from rollout.scheduling.records import Records
 from rollout.scheduling.streams import uniform_pairs
+from rollout_kernels.backend import Limits
 from rollout_kernels.batch import (
     BROKEN,
     PAGE_SIZE,
@@ -58,7 +60,9 @@ def in_steps(runs: Iterable[Run], tokens: int) -> Iterator[list[Run]]:
 class Seats:
     """A step costs a fixed number of NumPy calls; Python visits a sample only when it sits down or leaves."""
 
-    def __init__(self, count: int, spec: ModelSpec) -> None:
+    def __init__(self, limits: Limits, spec: ModelSpec) -> None:
+        count = limits.seats
+        self._gallery = Gallery(spec.vision, count, limits.prefill_tokens) if spec.vision else None
         self._routing = spec.routing
         self.jobs: dict[int, Job] = {}  # in order of arrival
         self.vacant = list(range(count - 1, -1, -1))
@@ -104,6 +108,8 @@ class Seats:
         self._planned[seat] = self._drawn[seat] = len(job.tokens)
         self._next_id[seat], self._routed[seat] = job.inputs()[-1], job.routes is not None
         self._first_step[seat] = self._planned_steps
+        if self._gallery:
+            self._gallery.sit(seat, group.images)
         if group.stop_strings and group.stop_strings.strings not in self._watched:
             self._watched.add(group.stop_strings.strings)
             self._closers |= group.stop_strings.closers
@@ -249,8 +255,11 @@ class Seats:
         changed = np.unique(np.concatenate(self._changed)) if self._changed else _NONE
         self._changed = []
         self._planned_steps += 1
-        routes = None
+        routes = visuals = None
+        if self._gallery:
+            visuals = self._gallery.plan(seats, positions, lambda seat: self.jobs[seat].group.images)
+            positions = positions + self._gallery.offsets[seats]
         if self._routing and self._routed[seats].any():
             routes = np.empty((len(ids), self._routing.layers, self._routing.top_k), np.int16)
         tables = self._page_table, changed, self._id_lists
-        return Batch(ids, positions, seats, cache_slots, own, shared, *tables, sampling, routes=routes)
+        return Batch(ids, positions, seats, cache_slots, own, shared, *tables, sampling, routes=routes, visuals=visuals)

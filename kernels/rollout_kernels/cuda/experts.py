@@ -91,6 +91,12 @@ class Exchange(Protocol):
 
     name: str
 
+    def acquire(self) -> None:
+        """Take what it holds only while the engine generates. Collective."""
+
+    def release(self) -> None:
+        """Give that back. Collective."""
+
     def mix(self, routed: Routed, held: HeldExperts, all_decoding: bool) -> Program:
         """Every rank of the expert shard gives the same number of rows."""
 
