@@ -160,13 +160,15 @@ def test_several_prefill_engines_serve_several_decode_engines(cluster):
 
 
 def test_the_prefill_side_takes_weights_and_sleeps_between_phases(cluster):
-    server, address = cluster.serve(serving={"keep_weights": False, "ignore": ["v_head.*"]})
-    engine = cluster.engine(prefill=address)
+    options = {"keep_weights": False, "ignore": ["v_head.*"]}
+    servers, addresses = zip(*(cluster.serve(serving=options) for _ in range(2)), strict=True)
+    engine = cluster.engine(prefill=addresses)
     for model in (OTHER, MODEL):
-        send_weights(model.state_dict() | {"v_head.bias": torch.ones(1)}, address, timeout=30)
+        for address in addresses:
+            send_weights(model.state_dict() | {"v_head.bias": torch.ones(1)}, address, timeout=30)
         with engine.generating(model):
-            assert_on_policy(model, engine.generate(PROMPTS[:3], PARAMS))
-        assert server.memory().total == 0
+            assert_on_policy(model, engine.generate([PROMPTS[2]], PARAMS))  # one of them gets no work
+        assert [server.memory().total for server in servers] == [0, 0]
     with engine.generating(MODEL), pytest.raises(WeightsError, match=r"prefill engine.*no weights"):
         engine.generate(PROMPTS)
 
@@ -248,7 +250,7 @@ def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on(clu
     cases = [
         ([b"\x80\x04N."], "not JSON"),
         ([call | {"format": 2}], "not a call of format 1"),
-        ([call | {"call": "open"}], "not a call"),
+        ([call | {"call": "decode"}], "not a call"),
         ([call], "not a list of 1 to 512 prompts"),
         ([call | {"prompts": [{}] * 513}], "not a list of 1 to 512 prompts"),
         ([call | prompt(1 << 50)], "max_model_len"),
@@ -266,7 +268,7 @@ def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on(clu
     for messages, complaint in cases:
         with closing(wire.Caller(wire.Endpoint(address, 10, None, None), "the server")) as link:
             link.knock(wire.PREFILL)
-            assert link.ask(call | {"call": "open"}) == "done"
+            assert link.ask(call | {"call": "begin"}) == "done"
             link.knock(wire.PREFILL)
             for message in messages:
                 link._socket.send(message) if isinstance(message, bytes) else link.tell(message)

@@ -15,11 +15,10 @@ from conftest import HAS_GPU
 from layouts import arrays
 from ranks_launch import LOOPBACK, ONE_CARD, free_port
 from safetensors.numpy import save_file
-from tiny import MOE_FAMILIES, tiny_model
+from tiny import tiny_model
 
 from rollout import PeerError, RolloutEngine, RolloutError, SamplingParams, WeightsError, send_weights
 
-FAMILY = "deepseek_v3" if "deepseek_v3" in MOE_FAMILIES else "qwen3_moe"
 TIMEOUT = 120
 
 
@@ -61,9 +60,9 @@ def pair(anywhere, tmp_path_factory, monkeypatch, request):
         process.wait()
 
 
-@pytest.mark.parametrize("pair", [FAMILY], indirect=True)
+@pytest.mark.parametrize("pair", ["deepseek_v3"], indirect=True)
 def test_pages_cross_in_phase_after_phase_and_only_under_equal_weights(pair):
-    server, engine, new = pair.start("prefill"), pair.decoder(), tiny_model(FAMILY, seed=1)
+    server, engine, new = pair.start("prefill"), pair.decoder(), tiny_model("deepseek_v3", seed=1)
     first, second = random_prompts([19, 3])
     samples = engine.generate([first, first[:17] + second], SamplingParams(max_tokens=1, return_routing=True))
     assert_on_policy(pair.model, samples)

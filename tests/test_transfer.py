@@ -12,6 +12,7 @@ import zmq
 from layouts import arrays, paddle_layout
 from ranks_launch import free_port
 from safetensors.numpy import save_file
+from test_fp8 import RAGGED, fp8, fp8_state  # noqa: F401 (a fixture)
 from test_lora import adapted, assert_serves
 from tiny import tiny_model
 
@@ -54,6 +55,31 @@ def test_every_kind_of_source_arrives_in_turn(engine, address, background, tmp_p
         engine.update_weights(receiver, ignore=["v_head.*"])
         assert_serves(engine, model)
     sent.result()
+
+
+def test_an_fp8_source_arrives_as_the_values_that_it_stands_for(engine, address, background):
+    model = tiny_model("llama")
+    sent = background(send_weights, fp8_state(model), address, timeout=30)
+    engine.update_weights(receive_weights(address, timeout=30))
+    sent.result()
+    assert_serves(engine, model)
+
+
+def test_sent_and_local_fp8_weights_have_one_fingerprint_which_counts_scales(fp8, address, background):  # noqa: F811
+    model = tiny_model("qwen3_moe", **RAGGED, num_experts=3, moe_intermediate_size=136, mlp_only_layers=[])
+    state, engine, name = fp8_state(model), RolloutEngine(model, **fp8), "model.layers.0.self_attn.o_proj.weight"
+
+    def fingerprint(source):
+        engine.update_weights(source)
+        return engine._backend.fingerprint()
+
+    local, gpu = fingerprint(state), engine._backend._gpu
+    with gpu.runtime.active():  # other garbage, wherever an update writes nothing
+        gpu.runtime.upload(gpu.weights.arena.address, np.full(gpu.weights.size, 3, np.uint8))
+    sent = background(send_weights, state, address, timeout=60)
+    assert fingerprint(receive_weights(address, timeout=60)) == local
+    sent.result()
+    assert fingerprint(state | {f"{name}_scale_inv": 2 * state[f"{name}_scale_inv"]}) != local
 
 
 def test_a_square_matrix_keeps_its_frameworks_layout_and_senders_take_turns(engine, tmp_path, background):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.disaggregation.protocol import DONE, FORMAT, OPEN, PREFILL, SLEEP, Identity, Prompt, send_prompts
+from rollout.disaggregation.protocol import BEGIN, DONE, FORMAT, PREFILL, SLEEP, Identity, Prompt, send_prompts
 from rollout.errors import PeerError, RolloutError
 from rollout.weights import wire
 from rollout_kernels.backend import Channel, Peer
@@ -31,14 +31,16 @@ class PrefillClient:
         self._fetches: list[Future[Routes]] = []
         self._connected = self._in_phase = False
 
-    def connect(self, identity: Identity) -> None:
-        """Unless it is connected. Between phases the prefill engine may be replaced."""
-        if self._connected and not self._in_phase and self._link.is_gone():
+    def begin_phase(self, identity: Identity) -> None:
+        """Unless it has begun. Between phases the prefill engine may be replaced."""
+        if self._in_phase:
+            return
+        if self._connected and self._link.is_gone():
             self._disconnect()
-        if not self._connected:
-            link = wire.Caller(self._endpoint, "the prefill engine")
-            with _conversation(link):
-                _expect_done(link, link.ask(_call(OPEN, identity)))
+        link = self._link if self._connected else wire.Caller(self._endpoint, "the prefill engine")
+        with _conversation(link, self._disconnect if self._connected else link.close):
+            _expect_done(link, link.ask(_call(BEGIN, identity)))
+            if not self._connected:
                 self._link, self._channel, self._connected = link, self._transport(link, False), True
         self._in_phase = True
 
@@ -67,7 +69,7 @@ class PrefillClient:
     def end_phase(self) -> None:
         """A prefill engine that is lost needs no sleep, so this does not raise."""
         self.cancel()
-        if self._connected and self._in_phase:
+        if self._in_phase:
             with suppress(RolloutError), _conversation(self._link, self._disconnect):
                 _expect_done(self._link, self._link.ask(_call(SLEEP, {})))
         self._in_phase = False
@@ -79,7 +81,7 @@ class PrefillClient:
 
     def _disconnect(self) -> None:
         if self._connected:
-            self._connected = False
+            self._connected = self._in_phase = False
             self._link.close()
             self._channel.close()
 
@@ -112,13 +114,13 @@ class PrefillClient:
 
 
 @contextmanager
-def _conversation(link: wire.Caller, hang_up: Callable[[], Any] | None = None) -> Iterator[None]:
+def _conversation(link: wire.Caller, hang_up: Callable[[], Any]) -> Iterator[None]:
     """After an error the two sides may be out of step, so the connection ends."""
     try:
         link.knock(wire.PREFILL)
         yield
     except BaseException as error:
-        (hang_up or link.close)()
+        hang_up()
         if isinstance(error, ConnectionError | TimeoutError):
             raise PeerError(f"no pages can come from {link.peer}: {error}") from error
         raise

@@ -1,6 +1,6 @@
 """What a decode engine and a prefill engine say to each other. After each knock comes one call:
 
-OPEN     answered by DONE; then both open their channel, which lasts as long as the connection
+BEGIN    a phase. Answered by DONE. After the first, both open their channel, which lasts as long as the connection.
 PREFILL  with its prompts, whose arrays follow as raw bytes. For each count that is answered, that many more of the
          prompts' pages come through the channel, layer by layer. Then DONE, and the routes that were asked for.
 SLEEP    answered by DONE
@@ -20,7 +20,7 @@ from rollout_kernels.batch import PAGE_SIZE, Ints, pages_for
 from rollout_kernels.model import ModelSpec
 
 FORMAT = 1
-OPEN, PREFILL, SLEEP, DONE = "open", "prefill", "sleep", "done"
+BEGIN, PREFILL, SLEEP, DONE = "begin", "prefill", "sleep", "done"
 MOST_PROMPTS = 512  # in one call
 
 Identity = dict[str, str]  # all that the bytes of a prompt's pages depend on

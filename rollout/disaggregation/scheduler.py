@@ -77,7 +77,7 @@ class SplitScheduler(Scheduler):
     def _admit(self) -> None:
         self._now += 1
         for client in self._clients:
-            client.connect(self._identity())  # before the cache grows, as a channel needs memory too
+            client.begin_phase(self._identity())  # before the cache grows, as a channel needs memory too
             client.store()
         super()._admit()
         while self._orders and (self._orders[0].due <= self._now or not len(self._seats.decoding)):

@@ -7,7 +7,7 @@ from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 from rollout.disaggregation.prefiller import Prefiller
-from rollout.disaggregation.protocol import DONE, FORMAT, OPEN, PREFILL, SLEEP, Identity, check_identity, read_prompts
+from rollout.disaggregation.protocol import BEGIN, DONE, FORMAT, PREFILL, SLEEP, Identity, check_identity, read_prompts
 from rollout.errors import PeerError
 from rollout.weights import wire
 from rollout.weights.transfer import Receiver
@@ -86,16 +86,17 @@ class PrefillServer:
             case {"format": version, "call": name, "identity": dict(identity)} if version == FORMAT:
                 if name == SLEEP:
                     return self._end_phase(caller)
-                if name == (PREFILL if caller in self._channels else OPEN):
+                if name == BEGIN or (name == PREFILL and caller in self._channels):
                     check_identity(self._engine.identity(), identity)
                     self._in_phase.add(caller)
-                    return self._open(caller) if name == OPEN else self._prefill(caller, call.get("prompts"))
+                    return self._begin(caller) if name == BEGIN else self._prefill(caller, call.get("prompts"))
         raise self._link.broken(f"{call!r:.80}, not a call of format {FORMAT} that can be made now")
 
-    def _open(self, caller: bytes) -> None:
+    def _begin(self, caller: bytes) -> None:
         self._drop_the_departed()
         self._link.tell(DONE)
-        self._channels[caller] = self._engine.transport(self._link, True)
+        if caller not in self._channels:
+            self._channels[caller] = self._engine.transport(self._link, True)
 
     def _prefill(self, caller: bytes, listed: Any) -> None:
         link, prompts = self._link, read_prompts(self._link, listed, self._engine.spec)

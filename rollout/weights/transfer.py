@@ -15,7 +15,7 @@ from rollout.weights.checkpoint import open_checkpoint
 from rollout.weights.planner import LAYOUTS
 from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, is_model
 from rollout.weights.wire import Key
-from rollout_kernels.copies import Adapted, parts_of
+from rollout_kernels.copies import Adapted, Scaled, parts_of
 from rollout_kernels.frameworks import host_view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
 
@@ -41,10 +41,11 @@ def send_weights(
         model = {"blank_token": blank_token_of(source)} if is_model(source) else None
         link.ask({"format": FORMAT, "outline": outline, "model": model})
         for entry, tensor in tensors:
-            factors = [describe(entry.name, factor) for factor in parts_of(tensor)[1:]]
+            parts = (tensor,) if isinstance(tensor, Scaled) else parts_of(tensor)  # FP8 goes multiplied out
+            factors = [describe(entry.name, factor) for factor in parts[1:]]
             scale = float(tensor.scale) if factors else None
             if link.ask({"parts": [entry, *factors], "scale": scale}) == BYTES:
-                for part in parts_of(tensor):
+                for part in parts:
                     _send_bytes(link, part)
         if link.ask(END) != DONE:
             raise link.broken("no confirmation")
@@ -58,7 +59,7 @@ def receive_weights(address: str, *, timeout: float = 600, secret_key: Key = Non
 def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterable[tuple[Entry, Any]]]:
     """All the entries, unless the source is a stream, and the tensors one at a time."""
     if isinstance(source, str | os.PathLike):
-        files = open_checkpoint(Path(source).expanduser(), stack)
+        files = open_checkpoint(Path(source).expanduser())
         readable = ((stored.entry, stored.read() if stored.entry.dtype in FLOAT_BYTES else None) for stored in files)
         return [stored.entry for stored in files], readable
     if (named := held_tensors(source)) is None:
@@ -68,7 +69,7 @@ def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterab
 
 
 def _send_bytes(link: wire.Link, tensor: Any) -> None:
-    memory = host_view(tensor)
+    memory = host_view(tensor.numpy() if isinstance(tensor, Scaled) else tensor)
     for chunk in wire.chunks(np.ascontiguousarray(memory.numpy())):
         link.ask(chunk)
 
