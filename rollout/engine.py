@@ -274,6 +274,7 @@ class RolloutEngine:
             self._scheduler.suspend()  # the cache is the server's from here on
             served = Served(
                 self._spec,
+                self._requests.vision,
                 self._transport(),
                 self._identity,
                 functools.partial(Prefiller, self._backend, self._spec, self._stats),

@@ -13,6 +13,7 @@ import zmq
 from checks import assert_on_policy, random_prompts, tokens
 from ranks_launch import free_port
 from tiny import FAMILIES, MOE_FAMILIES, tiny_model
+from tiny_vision import IMAGE, IMAGE_START, processed, vision_errors, vision_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rollout import PeerError, RolloutEngine, RolloutError, SamplingParams, WeightsError, send_weights
@@ -87,6 +88,24 @@ def test_split_equals_unsplit_with_shared_prefixes_routing_and_turns(family, clu
     assert ours["prefill_tokens"] == 3 * 20  # the turns
     assert theirs["prefill_tokens"] == ours["remote_prefill_tokens"] == unsplit["prefill_tokens"] - 3 * 20
     assert ours["prefix_hit_tokens"] == unsplit["prefix_hit_tokens"]
+
+
+def test_images_go_with_their_prompts(cluster):
+    model, params = vision_model(), SamplingParams(n=2, max_tokens=3, ignore_eos=True, return_routing=True)
+    prompts = [processed([5] * 20, (8, 12), [6] * 9, seed=seed) for seed in range(2)]  # only their pixels differ
+    prompts += [processed(3, (4, 4, 6), (2, 4), 2), processed(7), processed(2, (4, 4))]
+    prompts[-1] |= {name: array[:, :-1] for name, array in prompts[-1].items() if name.endswith(("ids", "mask"))}
+    assert prompts[-1]["input_ids"][0, -1] == IMAGE  # so the decode engine encodes that image too
+    _, address = cluster.serve(model)
+    engine = cluster.engine(model, prefill=address)
+    samples = engine.generate(prompts, params)
+    assert engine.stats()["prefill_tokens"] == 0
+    assert vision_errors(model, prompts, samples).max() < 2e-4
+    assert_same(samples, cluster.engine(model).generate(prompts, params))
+
+    call, ids = client._call("prefill", engine._identity()), np.array([IMAGE_START, IMAGE, 5], np.int32).tobytes()
+    for more, complaint in [([], "placeholders"), ([["pixel_values", "float32", [1 << 40, 27]]], "not pixels")]:
+        assert_refused(address, call, [call | prompt(arrays=[["token_ids", "int32", [3]], *more]), ids], complaint)
 
 
 def test_each_layer_leaves_before_the_next_is_computed(cluster, monkeypatch):
@@ -241,6 +260,17 @@ def prompt(length=3, **changes):
     return {"prompts": [{"held_pages": 0, "routed": False, "arrays": [["token_ids", "int32", [length]]]} | changes]}
 
 
+def assert_refused(address, call, messages, complaint):
+    with closing(wire.Caller(wire.Endpoint(address, 10, None, None), "the server")) as link:
+        link.knock(wire.PREFILL)
+        assert link.ask(call | {"call": "begin"}) == "done"
+        link.knock(wire.PREFILL)
+        for message in messages:
+            link._socket.send(message) if isinstance(message, bytes) else link.tell(message)
+        with pytest.raises(RolloutError, match=complaint):
+            link.listen()
+
+
 def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on(cluster):
     _, address = cluster.serve()
     engine = cluster.engine(prefill=address)
@@ -266,14 +296,7 @@ def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on(clu
         ([call | prompt() | {"identity": identity | {name: "x"}}], f"differ in their {name}") for name in identity
     ]
     for messages, complaint in cases:
-        with closing(wire.Caller(wire.Endpoint(address, 10, None, None), "the server")) as link:
-            link.knock(wire.PREFILL)
-            assert link.ask(call | {"call": "begin"}) == "done"
-            link.knock(wire.PREFILL)
-            for message in messages:
-                link._socket.send(message) if isinstance(message, bytes) else link.tell(message)
-            with pytest.raises(RolloutError, match=complaint):
-                link.listen()
+        assert_refused(address, call, messages, complaint)
     with closing(wire.Caller(wire.Endpoint(address, 10, None, None), "the server")) as link:
         link._socket.send_multipart([b"out", b"of turn"])
         with pytest.raises(PeerError, match="not expected"):

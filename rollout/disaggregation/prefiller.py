@@ -45,7 +45,7 @@ class Prefiller:
         return routes
 
     def _seat(self, index: int, prompt: Prompt) -> Run | None:
-        group = Group(prompt.ids, index, None, SamplingParams(), IdRules((), ()), None, deque())
+        group = Group(prompt.ids, index, None, SamplingParams(), IdRules((), ()), None, deque(), images=prompt.images)
         prefix, keys, routing = group.prefix, group.cache_keys[:-1], self._spec.routing
         routes = np.empty((0, routing.layers, routing.top_k), np.int16) if routing and prompt.routed else None
         job = Job(group, 0, 0, 0, routes)

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.errors import WeightsError
+from rollout.images import KINDS, PIXEL_KEYS, PromptImages, read_images
 from rollout.models.config import ModelConfig
+from rollout.models.vision import Vision
 from rollout.weights.wire import Link
 from rollout_kernels.batch import PAGE_SIZE, Ints, pages_for
 from rollout_kernels.model import ModelSpec
@@ -30,6 +32,7 @@ class Prompt(NamedTuple):
     ids: Ints  # all but the last are prefilled
     held_pages: int  # the decode engine has the first ones already
     routed: bool
+    images: PromptImages | None
 
     @property
     def wanted_tokens(self) -> int:
@@ -62,32 +65,52 @@ def check_identity(ours: Identity, theirs: dict[str, Any]) -> None:
 
 
 def send_prompts(link: Link, call: dict[str, Any], prompts: list[Prompt]) -> None:
-    """Arrays are listed by name, dtype and shape, in the order in which they follow."""
-    listed = [
-        {"held_pages": held, "routed": routed, "arrays": [["token_ids", "int32", [len(ids)]]]}
-        for ids, held, routed in prompts
-    ]
+    """Each lists its arrays by name, dtype and shape, in the order in which they follow."""
+    listed, arrays = [], []
+    for ids, held, routed, images in prompts:
+        inputs = images.inputs if images else {}
+        own = {"token_ids": ids} | {name: inputs[name] for name in PIXEL_KEYS if name in inputs}
+        outline = [[name, array.dtype.name, array.shape] for name, array in own.items()]
+        listed.append({"held_pages": held, "routed": routed, "arrays": outline})
+        arrays += own.values()
     link.tell(call | {"prompts": listed})
-    for prompt in prompts:
-        link.send_array(prompt.ids)
+    for array in arrays:
+        link.send_array(array)
 
 
-def read_prompts(link: Link, listed: Any, spec: ModelSpec) -> list[Prompt]:
+def read_prompts(link: Link, listed: Any, spec: ModelSpec, vision: Vision | None) -> list[Prompt]:
     """Nothing that the caller says is trusted."""
     if not isinstance(listed, list) or not 0 < len(listed) <= MOST_PROMPTS:
         raise link.broken(f"{listed!r:.80}, not a list of 1 to {MOST_PROMPTS} prompts")
-    return [_read_prompt(link, fields, spec) for fields in listed]
+    return [_read_prompt(link, fields, spec, vision) for fields in listed]
 
 
-def _read_prompt(link: Link, fields: Any, spec: ModelSpec) -> Prompt:
+def _read_prompt(link: Link, fields: Any, spec: ModelSpec, vision: Vision | None) -> Prompt:
     match fields:
-        case {"held_pages": held, "routed": bool(routed), "arrays": [["token_ids", "int32", [length]]]} if (
-            type(held) is type(length) is int and 0 <= held < pages_for(length - 1) and (spec.routing or not routed)
+        case {"held_pages": held, "routed": bool(routed), "arrays": [["token_ids", "int32", [length]], *more]} if (
+            type(held) is type(length) is int
+            and 0 <= held < pages_for(length - 1)
+            and (spec.routing or not routed)
+            and len(more) <= (len(PIXEL_KEYS) if vision else 0)
         ):
             if pages_for(length) >= spec.max_pages:
                 raise link.broken(f"a prompt of {length} tokens, beyond the prefill engine's max_model_len")
             link.fill(ids := np.empty(length, np.int32))
             if ids.min() < 0 or ids.max() >= spec.vocab_size:
                 raise link.broken(f"token ids outside the model's vocabulary of {spec.vocab_size}")
-            return Prompt(ids, held, routed)
+            if vision is None:
+                return Prompt(ids, held, routed, None)
+            most_values = length * max(kind.frames for kind in KINDS) * vision.merge**2 * vision.patch_values
+            inputs = dict(_read_array(link, outline, most_values) for outline in more)
+            return Prompt(ids, held, routed, read_images("a prompt", ids, inputs, vision))
     raise link.broken(f"{fields!r:.200}, not a prompt")
+
+
+def _read_array(link: Link, outline: Any, most_values: int) -> tuple[str, np.ndarray]:
+    match outline:
+        case [name, "float32" | "int64" as dtype, [rows, columns]] if (
+            name in PIXEL_KEYS and type(rows) is type(columns) is int and rows > 0 and 0 < rows * columns <= most_values
+        ):
+            link.fill(array := np.empty((rows, columns), dtype))
+            return name, array
+    raise link.broken(f"{outline!r:.80}, not pixels or grids that fit their prompt")

@@ -101,7 +101,7 @@ class SplitScheduler(Scheduler):
         for run, _ in seated:
             if len(run.token_ids):
                 job, held = self._seats.jobs[run.seat], run.position // PAGE_SIZE
-                prompts.append(Prompt(job.group.prompt_ids, held, job.routes is not None))
+                prompts.append(Prompt(job.group.prompt_ids, held, job.routes is not None, job.group.images))
                 pages.append(np.array(job.group.pages[held:], np.int32))
         due, fetch = self._now, None
         if prompts:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rollout.disaggregation.prefiller import Prefiller
 from rollout.disaggregation.protocol import BEGIN, DONE, FORMAT, PREFILL, SLEEP, Identity, check_identity, read_prompts
 from rollout.errors import PeerError
+from rollout.models.vision import Vision
 from rollout.weights import wire
 from rollout.weights.transfer import Receiver
 from rollout_kernels.backend import Channel, Peer
@@ -21,6 +22,7 @@ class Served(NamedTuple):
     """What the server asks of its engine."""
 
     spec: ModelSpec
+    vision: Vision | None
     transport: Callable[[Peer, bool], Channel]
     identity: Callable[[], Identity]
     prefiller: Callable[[], Prefiller]  # a new one
@@ -99,7 +101,7 @@ class PrefillServer:
             self._channels[caller] = self._engine.transport(self._link, True)
 
     def _prefill(self, caller: bytes, listed: Any) -> None:
-        link, prompts = self._link, read_prompts(self._link, listed, self._engine.spec)
+        link, prompts = self._link, read_prompts(self._link, listed, self._engine.spec, self._engine.vision)
         prefiller, self._prefiller = self._prefiller or self._engine.prefiller(), None  # until it has succeeded
 
         def send() -> None:

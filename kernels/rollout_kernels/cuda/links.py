@@ -33,11 +33,11 @@ class Links:
             self.tensor = self._communicator(peers, tensor, work)
         if expert.size > 1 and self.exchange is None:
             self.exchange = self._open_exchange(peers, spec, work)
-        if isinstance(self.exchange, DeepEPBufferManager):
+        if self.exchange:
             self.exchange.acquire()
 
     def release(self) -> None:
-        if isinstance(self.exchange, DeepEPBufferManager):
+        if self.exchange:
             self.exchange.release()
 
     def _open_exchange(self, peers: Peers, spec: ModelSpec, work: Workspace) -> Exchange:
