@@ -20,10 +20,10 @@ test: test-torch test-plugin test-paddlenlp test-wheel
 test-torch: .venv-torch/ready
 	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile
 
-# The conformance suite on a stand-in for two GCUs, less its slowest tests and those of the host's logic alone.
+# The conformance suite on a stand-in for two GCUs, less its slowest tests and most of those of the host's logic.
 test-plugin: .venv-torch/ready
 	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --gcu-plugin --device gcu:1 \
-		-k 'not (long_prompts or smollm2 or preemption or test_generate.py or test_turns.py or test_transfer.py)'
+		-k 'not (long_prompts or smollm2 or preemption or test_generate.py or test_turns.py or test_transfer.py or killing)'
 
 # With the Paddle that $(PYTHON) has, whose environment is left as it is: make conformance DEVICE=xpu:0
 conformance: .venv-conformance/ready

@@ -44,7 +44,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """The other files may import what a machine with that device does not have."""
     if config.getoption("device") and collection_path.suffix == ".py":
-        return not re.search(rf"[(,]\s*({'|'.join(_PLACES)})[,)]", collection_path.read_text()) or None
+        return not re.search(rf"[(,]\s*({'|'.join(_PLACES)})\s*[,)]", collection_path.read_text()) or None
     return None
 
 

@@ -116,6 +116,19 @@ def test_a_plug_in_needs_a_limit(plugin, monkeypatch):
     assert RolloutEngine(FAMILIES["llama"], device="gcu", max_memory=1 << 30).device == "gcu:1"
 
 
+@pytest.mark.parametrize("family", ["qwen3", "ernie4_5_moe"])
+def test_half_precision_takes_only_kernels_that_enflame_has(plugin, family):
+    model, core = tiny_model(family), paddle.base.core
+    engine = RolloutEngine(model, dtype="float16", **plugin)
+    core.clear_low_precision_op_list()
+    with paddle.base.framework.flag_guard("FLAGS_low_precision_op_list", 3), engine.generating(model):
+        engine.generate(random_prompts([20, 3]), SamplingParams(n=2, max_tokens=20, ignore_eos=True))
+    # The counts are of float16, bfloat16, float32 and other calls.
+    used = {name for name, counts in core.get_low_precision_op_list().items() if not counts.startswith("0,")}
+    views = {"empty", "flatten_contiguous_range", "reshape", "slice", "transpose2"}
+    assert used - views == {"cast", "gather", "matmul_v2", "scatter"}
+
+
 def test_a_full_plug_in_is_a_clear_error_and_works_once_there_is_room(plugin, model):
     engine, trainers = RolloutEngine(model, **plugin), paddle.empty([3 << 27])
     with pytest.raises(DeviceMemoryError, match="more than gcu:1 has free"):
