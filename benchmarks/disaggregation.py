@@ -35,10 +35,11 @@ def build(args: argparse.Namespace, device: str, **options: Any) -> RolloutEngin
     return engine
 
 
-def serve(args: argparse.Namespace, address: str) -> None:
+def serve(args: argparse.Namespace, address: str, loaded: Any) -> None:
     if args.prefill_device == args.device:
         os.environ["NCCL_HOSTID"] = "prefill"
     engine = build(args, args.prefill_device)
+    loaded.set()
 
     def close_with_parent() -> None:
         if parent := multiprocessing.parent_process():
@@ -96,9 +97,13 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         address = f"ipc://{folder}/prefill"
-        server = multiprocessing.get_context("spawn").Process(target=serve, args=(args, address))
+        context = multiprocessing.get_context("spawn")
+        server = context.Process(target=serve, args=(args, address, loaded := context.Event()))
         server.start()
         try:
+            while not loaded.wait(0.1):  # in turn, because each holds the weights twice while it loads them
+                if not server.is_alive():
+                    parser.exit(1, "the prefill process failed\n")
             split = run(args, prefill=address)
         finally:
             server.kill()

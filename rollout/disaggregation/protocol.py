@@ -66,13 +66,14 @@ def check_identity(ours: Identity, theirs: dict[str, Any]) -> None:
 
 def send_prompts(link: Link, call: dict[str, Any], prompts: list[Prompt]) -> None:
     """Each lists its arrays by name, dtype and shape, in the order in which they follow."""
-    listed, arrays = [], []
+    listed = []
+    arrays: list[np.ndarray] = []
     for ids, held, routed, images in prompts:
         inputs = images.inputs if images else {}
         own = {"token_ids": ids} | {name: inputs[name] for name in PIXEL_KEYS if name in inputs}
         outline = [[name, array.dtype.name, array.shape] for name, array in own.items()]
         listed.append({"held_pages": held, "routed": routed, "arrays": outline})
-        arrays += own.values()
+        arrays.extend(own.values())
     link.tell(call | {"prompts": listed})
     for array in arrays:
         link.send_array(array)
