@@ -66,11 +66,8 @@ def images_of(
         for index, ((ids, inputs), share) in enumerate(zip(prompts, shares, strict=True)):
             inputs = {**inputs, **share}
             # A group's samples come back with the same arrays, which are read once.
-            key = (
-                ids.tobytes(),
-                *((n, id(value) if n in PIXEL_KEYS else value.tobytes()) for n, value in inputs.items()),
-            )
-            if key not in known:
+            marks = ((name, id(value) if name in PIXEL_KEYS else value.tobytes()) for name, value in inputs.items())
+            if (key := (ids.tobytes(), *marks)) not in known:
                 known[key] = pool.submit(read_images, f"prompt {index}", ids, inputs, vision)
             reads.append(known[key])
         return [read.result() for read in reads]
@@ -85,18 +82,14 @@ def read_images(name: str, ids: Ints, given: Mapping[str, Any], vision: Vision) 
     """None for plain text. `given` is on the host, and unpadded. The pixels are copied."""
     inputs: Inputs = {key: np.zeros((1, len(ids)), np.int64) for key in TYPE_KEYS}
     clips: dict[int, Clip] = {}
-    for code, (kind, placeholder, markers) in enumerate(
-        zip(KINDS, vision.placeholders, vision.markers, strict=True), 1
-    ):
+    for code, kind, placeholder, markers in zip((1, 2), KINDS, vision.placeholders, vision.markers, strict=True):
         inputs[PLACEHOLDER_TYPES][0, ids == placeholder] = code
         inputs[EXPERT_TYPES][0, np.isin(ids, (placeholder, *markers))] = code
         pixels, grids = _read_kind(name, given, kind, vision)
         runs = _runs(ids == placeholder)
         found, needed = np.diff(runs).ravel().tolist(), (grids.prod(1) // (kind.frames * vision.merge**2)).tolist()
         if found != needed:
-            asked = (
-                f"its {kind.grids} calls for {needed}" if needed else f"no {kind.pixels}: pass the processor's output"
-            )
+            asked = f"its {kind.grids} calls for {needed}" if needed else f"no {kind.pixels} from the processor"
             raise RequestError(f"{name} has runs of {found} {kind.noun} placeholders, but {asked}")
         if not needed:
             continue
