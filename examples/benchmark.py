@@ -112,7 +112,8 @@ def random_weights(config: dict[str, Any], device: str, dtype: str) -> dict[str,
         return {name: t.normal_(0, 0.02, generator=generator) if t.ndim > 1 else t for name, t in tensors.items()}
     noise = np.random.default_rng(0).normal(0, 0.02, 2**24 - 3).astype(numpy_dtype(dtype))
     return {
-        name: np.resize(noise, size) if len(size) > 1 else np.ones(size, noise.dtype) for name, size in shapes.items()
+        name: np.resize(noise[: math.prod(size)], size) if len(size) > 1 else np.ones(size, noise.dtype)
+        for name, size in shapes.items()
     }
 
 

@@ -104,6 +104,11 @@ class HostRuntime:
                 inputs = _matrix(step.inputs, step.rows, step.depth).astype(np.float32, copy=False)
                 weight = _matrix(step.weight, step.width, step.depth).astype(np.float32, copy=False)
                 with np.errstate(all="ignore"):
+                    if step.scales:
+                        assert step.rows % 4 == step.width % 16 == step.depth % 512 == 0
+                        inputs *= _matrix(step.scales[0], step.depth // 128, step.rows).T.repeat(128, 1)
+                        blocks = _matrix(step.scales[1], -(-step.width // 128), step.depth // 128)
+                        weight *= blocks.repeat(128, 0).repeat(128, 1)[: step.width]
                     out = _matrix(step.out, step.rows, step.width)
                     out[:] = inputs @ weight.T + (out if step.add else 0)
             else:

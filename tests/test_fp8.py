@@ -20,14 +20,16 @@ from rollout_kernels.model import Linear
 
 SHORT = SamplingParams(n=2, max_tokens=2, ignore_eos=True)
 RAGGED = {"hidden_size": 328, "head_dim": 32, "intermediate_size": 200, "num_hidden_layers": 1}
-ALIGNED = {"hidden_size": 512, "head_dim": 64, "intermediate_size": 256, "num_hidden_layers": 1}
+ALIGNED = {"hidden_size": 512, "head_dim": 64, "intermediate_size": 512, "num_hidden_layers": 1}
 
 
 @pytest.fixture
 def fp8(cuda, monkeypatch):
     import host_runtime
 
-    monkeypatch.setattr(host_runtime, "CHIP", host_runtime.CHIP._replace(capability=89, multiprocessors=32))
+    monkeypatch.setattr(
+        host_runtime, "CHIP", host_runtime.CHIP._replace(capability=89, multiprocessors=8, has_blockwise_blas=True)
+    )
     return cuda | {"quantization": "fp8", "dtype": "float16", "seed": 0}
 
 
@@ -123,7 +125,7 @@ def assert_close(found, expected, tolerance=3e-3):
 
 
 @pytest.mark.parametrize("shape", [RAGGED, ALIGNED], ids=["ragged", "aligned"])
-@pytest.mark.parametrize("rows", [1, 20, 70, 140, 2500])
+@pytest.mark.parametrize("rows", [1, 20, 70, 141, 2500])
 def test_products_round_their_inputs_by_token_and_block(fp8, shape, rows):
     if rows > 1000 and not torch.cuda.is_available():
         pytest.skip("too slow for the interpreter")
@@ -132,13 +134,19 @@ def test_products_round_their_inputs_by_token_and_block(fp8, shape, rows):
     inputs, products = uneven_inputs(rows, matrix.shape[1]), Products(gpu.tuning, gpu.weights, work)
     source, expected = work.residual.cast("float16"), in_blocks(inputs, rows=1)[2] @ matrix.T
     parts, _, splits = products.project(source, Linear(gate_up), rows)
-    products.gated(source, Linear(gate_up), rows)
+    down, down_matrix = stored(engine, "layers.0.mlp.down_proj.weight")
     run(gpu, products.program, [(source, inputs)])
     assert_close(download(gpu, parts, splits, *expected.shape).sum(0), expected)
-    assert_close(download(gpu, work.gated, rows, len(matrix) // 2), silu_gated(expected))
+
+    expected = in_blocks(silu_gated(expected), rows=1)[2] @ down_matrix.T + inputs
+    for out in (work.queries, work.residual.plus(4096 * matrix.shape[1])):
+        products.program.clear()
+        products.multiply(out, products.gated(source, Linear(gate_up), rows), down, rows, add=True)
+        run(gpu, products.program, [(out, inputs.astype(out.dtype))])
+        assert_close(download(gpu, out, *expected.shape), expected, 0.01)
 
 
-@pytest.mark.parametrize("rows", [3, 50])
+@pytest.mark.parametrize("rows", [3, 70])
 def test_each_expert_multiplies_with_its_own_scales(fp8, rows):
     shape = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "mlp_only_layers": []}
     engine, gpu = woken(tiny_model("qwen3_moe", **ALIGNED | shape), fp8)

@@ -31,7 +31,7 @@ class Stored(NamedTuple):
         return self.data.view(numpy_dtype(self.entry.dtype)).reshape(self.entry.shape or 1)[matrices]
 
 
-def open_checkpoint(path: Path, stack: object = None) -> list[Stored]:
+def open_checkpoint(path: Path) -> list[Stored]:
     """Reads headers only."""
     tensors = []
     for shard, listed in _shards(path).items():

@@ -11,15 +11,12 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
-from nvmath.bindings import cublas
 
+from rollout_kernels.cuda.blas import Blas, multiplies_in_blocks
 from rollout_kernels.cuda.compiler import compile_launch, variant
-from rollout_kernels.cuda.runtime import PRODUCT_SCRATCH_BYTES, Call, Chip, Launch, Pointer, Product, Program
+from rollout_kernels.cuda.runtime import Call, Chip, Launch, Pointer, Product, Program
 
 STAGING_BYTES = 16 << 20
-_CUBLAS_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14}  # cudaDataType
-_FLOAT32_REDUCTIONS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
-_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -43,12 +40,14 @@ def describe(ordinal: int) -> Chip:
         return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
 
     minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     return Chip(
-        capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        capability=capability,
         multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
         shared_memory=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         memory=check(cu.cuDeviceTotalMem(device)),
         granularity=check(cu.cuMemGetAllocationGranularity(_device_memory(ordinal), minimum)),
+        has_blockwise_blas=multiplies_in_blocks(capability),
     )
 
 
@@ -97,10 +96,8 @@ class DriverRuntime:
             self._stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
             self.stream = int(self._stream)
             self._staging = self.host_words(STAGING_BYTES // 4)[0].view(np.uint8)
-            self._cublas = cublas.create()
-            self._owned.callback(cublas.destroy, self._cublas)
-            cublas.set_stream(self._cublas, self.stream)
-            cublas.set_math_mode(self._cublas, _FLOAT32_REDUCTIONS)
+            self._blas = Blas(self.stream)
+            self._owned.callback(self._blas.close)
 
     def active(self) -> Any:
         return _current(self._context)
@@ -182,7 +179,7 @@ class DriverRuntime:
             if isinstance(step, Call):
                 step.action()
             elif isinstance(step, Product):
-                self._multiply(step)
+                self._blas.multiply(step)
             else:
                 key = variant(step)
                 if key not in self._kernels:
@@ -264,18 +261,6 @@ class DriverRuntime:
         values = [arg.address if isinstance(arg, Pointer) else arg for arg in step.args if arg is not None]
         self._values[: len(values) + 2] = *values, 0, 0
         check(cu.cuLaunchKernelEx(config, function, self._parameters.ctypes.data, 0))
-
-    def _multiply(self, product: Product) -> None:
-        out, inputs, weight, rows, width, depth, scratch, add = product
-        cublas.set_workspace(self._cublas, scratch.address, PRODUCT_SCRATCH_BYTES)
-        # cuBLAS is column-major, so this is out.T = weight @ inputs.T.
-        cublas.gemm_ex(
-            *(self._cublas, cublas.Operation.T, cublas.Operation.N, width, rows, depth, ctypes.addressof(_ONE)),
-            *(weight.address, _CUBLAS_TYPES[weight.dtype], depth),
-            *(inputs.address, _CUBLAS_TYPES[inputs.dtype], depth),
-            *(ctypes.addressof(_ONE if add else _ZERO), out.address, _CUBLAS_TYPES[out.dtype], width),
-            *(cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT),
-        )
 
 
 def _record(stream: Any) -> Any:

@@ -69,7 +69,7 @@ class HeldExperts:
             products.launch(
                 kernels.expert_product,
                 (cdiv(stacked, tile.width), tiles),
-                *(out, *products.operands(inputs, weight, rows, tile), counts, lists, capacity),
+                *(out, *products.operands(inputs, weight, rows), counts, lists, capacity),
                 HELD=space.held,
                 HELD_BLOCK=next_power_of_2(space.held),
                 WIDTH=stacked // (1 + gated),

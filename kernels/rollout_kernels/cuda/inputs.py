@@ -71,12 +71,12 @@ class StepInputs:
             items = _causal_items(batch.spans, self._tokens)
         else:
             items, last = self._decode_items(batch)
-            _write_items(words, self._last_at, last)
+            _write_items(words, self._last_at, _longest_first(last))
             fields[4, :count] = last[:, 6].cumsum() - last[:, 6]
             fields[6:, :count] = [values.view(np.int32) for values in batch.sampling]
         fields[5:6] = np.arange(first_result, first_result + self._shape[1])
         self.item_count = len(items)
-        return words[: _write_items(words, self._items_at, items)]
+        return words[: _write_items(words, self._items_at, _longest_first(items))]
 
     def _decode_items(self, batch: Batch) -> tuple[Ints, Ints]:
         """The items that make partial results, and each row's last item, whose part number counts those."""
@@ -106,7 +106,12 @@ def _causal_items(spans: Spans, tokens: int) -> Ints:
     offsets = spans.end - spans.first_token - spans.token_count  # from a token's row to its slot
     tiles = _token_tiles(np.array([*spans, offsets]), tokens)
     tiles[4] = tiles[0] + tiles[1] + tiles[6]
-    return tiles.T[np.argsort(-tiles[4], kind="stable")]  # longest first, so that the chip empties evenly
+    return tiles.T
+
+
+def _longest_first(items: Ints) -> Ints:
+    """So that the chip empties evenly."""
+    return items[np.argsort(items[:, 3] - items[:, 4], kind="stable")]
 
 
 def _cut(spans: Ints, tile: AttentionTile) -> tuple[Ints, Ints]:

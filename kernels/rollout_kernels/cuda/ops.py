@@ -150,7 +150,7 @@ class CudaOps:
     def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
         count, bias, products = self.step.rows, self._pointer(linear.bias), self._products
         if self.links.tensor:
-            out = self.work.scratch.cast(inputs.dtype)
+            out = self.work.scratch.cast(self.tuning.spec.dtype)
             return self._summed_over_ranks(products.multiply(out, inputs, linear.weight, count), bias)
         if self.tuning.product(count, linear.weight, splittable=True) or self.tuning.spec.scales.residual != 1:
             return products.project(inputs, linear, count)
@@ -212,10 +212,11 @@ class CudaOps:
     def _norm(self, hidden: Projected, gain: Weight, unrounded: Pointer | None = None, scale: float = 1) -> Pointer:
         spec, work = self.tuning.spec, self.work
         block = max(next_power_of_2(spec.hidden_size), FP8_BLOCK)
+        quantised = self._products.in_fp8(work.quantised_normed, self.step.rows) if spec.quantization else (None,) * 3
         self._launch(
             rows.add_and_norm,
             (self.step.rows,),
-            *(work.normed, unrounded, *(work.quantised_normed if spec.quantization else (None, None))),
+            *(work.normed, unrounded, *quantised),
             *(work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=block,

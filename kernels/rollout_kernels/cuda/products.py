@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.cuda.buffers import Weights, Workspace, scales_of
+from rollout_kernels.cuda.buffers import Quantised, Weights, Workspace, scales_of
 from rollout_kernels.cuda.kernels import fp8, matmul, rows
+from rollout_kernels.cuda.memory import round_up
 from rollout_kernels.cuda.runtime import Call, Launch, Pointer, Product, launch
 from rollout_kernels.cuda.tuning import ROW_TILES, SKINNY_ROWS, ProductTile, Tuning
+from rollout_kernels.frameworks.views import FP8
 from rollout_kernels.model import FP8_BLOCK, Linear, Weight
 
 
@@ -40,7 +42,7 @@ class Products:
         """Into the scratch area, in float32 if `exact` or if there is little of it."""
         tile = self.tuning.product(count, linear.weight, splittable=True)
         little = tile and (tile.splits > 1 or count <= SKINNY_ROWS)
-        out = self.work.scratch.cast("float32" if exact or little else inputs.dtype)
+        out = self.work.scratch.cast("float32" if exact or little else self.tuning.spec.dtype)
         self._multiply(out, inputs, linear.weight, count, tile)
         return Projected(out, self.pointer(linear.bias), tile.splits if tile else 1)
 
@@ -53,23 +55,26 @@ class Products:
         tile = self.tuning.product(count, gate_up.weight, splittable=False)
         if tile and not gate_up.bias:
             self._multiply(out, inputs, gate_up.weight, count, tile, gated=True)
-        else:
-            parts, bias, splits = self.project(inputs, gate_up, count)
-            self.launch(rows.gate, (count, cdiv(width, 2048)), out, parts, bias, WIDTH=width, BLOCK=2048, SPLITS=splits)
-        return out
+            return out
+        parts, bias, splits = self.project(inputs, gate_up, count)
+        result = self.in_fp8(self.work.quantised, count) if self.tuning.spec.quantization else (out, None, None)
+        self.launch(rows.gate, (count, cdiv(width, 2048)), *result, parts, bias, WIDTH=width, BLOCK=2048, SPLITS=splits)
+        return result[0]
 
-    def operands(self, inputs: Pointer, weight: Weight, count: int, tile: ProductTile) -> tuple[Pointer | None, ...]:
-        """The inputs, their scales, the weight and its scales, as a kernel takes them."""
-        values, depth = self.weights.pointers[weight], weight.shape[1]
+    def in_fp8(self, space: Quantised, count: int) -> tuple[Pointer, Pointer, int]:
+        """Values, scales, and the stride of a row's scales."""
+        return *space, round_up(count, 4) if self.tuning.lays_scales_for_blas(count) else 1
+
+    def operands(self, inputs: Pointer, weight: Weight, count: int) -> tuple[Any, ...]:
+        """The inputs with their scales and stride, and the weight with its scales."""
+        values, depth, work = self.weights.pointers[weight], weight.shape[1], self.work
         if not weight.scale_rows:
-            return inputs, None, values, None
-        if inputs == self.work.normed:
-            return *self.work.quantised_normed, values, scales_of(weight, values)
-        if tile.rounds_inputs:
-            return inputs, None, values, scales_of(weight, values)
-        block = min(max(next_power_of_2(depth), FP8_BLOCK), 1024 if count <= SKINNY_ROWS else 4096)
-        self.launch(fp8.quantise, (count, cdiv(depth, block)), *self.work.quantised, inputs, WIDTH=depth, BLOCK=block)
-        return *self.work.quantised, values, scales_of(weight, values)
+            return inputs, None, None, values, None
+        rounded = self.in_fp8(work.quantised_normed if inputs == work.normed else work.quantised, count)
+        if inputs != work.normed and inputs.dtype != FP8:
+            block = min(max(next_power_of_2(depth), FP8_BLOCK), 1024 if count <= SKINNY_ROWS else 4096)
+            self.launch(fp8.quantise, (count, cdiv(depth, block)), *rounded, inputs, WIDTH=depth, BLOCK=block)
+        return *rounded, values, scales_of(weight, values)
 
     def _multiply(
         self,
@@ -81,9 +86,11 @@ class Products:
         gated: bool = False,
         add: bool = False,
     ) -> None:
-        (stacked, depth), pointer = weight.shape, self.weights.pointers[weight]
+        (stacked, depth), operands = weight.shape, self.operands(inputs, weight, count)
+        inputs, input_scales, padded_rows, pointer, weight_scales = operands
         if tile is None:
-            self.program.append(Product(out, inputs, pointer, count, stacked, depth, self.work.product_scratch, add))
+            shape, scales = (padded_rows or count, stacked, depth), input_scales and (input_scales, weight_scales)
+            self.program.append(Product(out, inputs, pointer, *shape, self.work.product_scratch, add, scales))
             return
         width = stacked // 2 if gated else stacked
         width_unit, depth_unit = math.gcd(width, 16), math.gcd(depth, tile.depth)
@@ -95,7 +102,7 @@ class Products:
         self.launch(
             matmul.product,
             grid,
-            *(out, *self.operands(inputs, weight, count, tile), count),
+            *(out, *operands, count),
             *(width // width_unit, depth // depth_unit, tile.splits),
             ahead // (stacked * tile.splits) // 128 * 128,
             min(ahead // 2, stored_after) // (math.prod(grid) * tile.warps) // 128 * 128,

@@ -58,6 +58,7 @@ class Product(NamedTuple):
     depth: int
     scratch: Pointer
     add: bool  # to what `out` holds
+    scales: tuple[Pointer, Pointer] | None = None  # under FP8: the inputs' [blocks, rows], and the weight's
 
 
 PRODUCT_SCRATCH_BYTES = 32 << 20  # what cuBLAS asks for on Hopper
@@ -71,6 +72,7 @@ class Chip(NamedTuple):
     shared_memory: int  # the most that one block can have
     memory: int
     granularity: int  # of mapped memory
+    has_blockwise_blas: bool = False  # cuBLAS multiplies FP8 with a scale for each block
 
     @property
     def overlaps_kernels(self) -> bool:

@@ -29,7 +29,6 @@ class ProductTile(NamedTuple):
     splits: int  # of the depth, so that a narrow product still fills the chip
     stages: int
     warps: int
-    rounds_inputs: bool = False  # to FP8, in every program: for few rows that is quicker than a kernel before it
 
 
 class AttentionTile(NamedTuple):
@@ -57,7 +56,12 @@ class Tuning:
     def product(self, rows: int, weight: Weight, splittable: bool) -> ProductTile | None:
         """None where cuBLAS is quicker."""
         if weight.scale_rows:
-            return self._split(self._fp8_tile(rows), rows, weight, splittable)
+            fits_blas = (
+                weight.scale_rows == FP8_BLOCK and weight.shape[0] % 16 == weight.shape[1] % (4 * FP8_BLOCK) == 0
+            )
+            if fits_blas and self.lays_scales_for_blas(rows):
+                return None
+            return self._split(self._fp8_tile(rows), rows, weight, 3 * splittable)
         # Layers that take only microseconds gain from Triton's quicker start for longer.
         most = SKINNY_ROWS if self.spec.hidden_size <= 2048 else SKINNY_ROWS // 2
         if rows > most or (weight.dtype or self.spec.dtype) == "float32":
@@ -69,11 +73,14 @@ class Tuning:
         tile = ProductTile(tile_rows, 64, tile_depth, 1, min(stages, 6 if splittable else 384 // tile_depth), 4)
         return self._split(tile, rows, weight, splittable)
 
+    def lays_scales_for_blas(self, rows: int) -> bool:
+        return self.chip.has_blockwise_blas and rows > SKINNY_ROWS
+
     def expert_product(self, pairs_per_expert: float) -> ProductTile:
         """With room for an expert that is busier than most, so that its weights are still read once."""
         rows = min(max(next_power_of_2(int(1.5 * pairs_per_expert) + 1), 16), 128)
         if self.spec.quantization:
-            return self._fp8_tile(rows)
+            return ProductTile(min(rows, 64), 64 if rows <= 32 else 128, FP8_BLOCK, 1, 4 if rows <= 32 else 3, 4)
         width, depth, stages, warps = (
             (64, 128, 3, 4) if rows <= 32 else (128, 64, 3, 4) if rows == 64 else (128, 64, 3, 8)
         )
@@ -84,17 +91,16 @@ class Tuning:
         return ProductTile(16, 64, depth, 1, 4, 4) if rows <= 32 else ProductTile(64, 128, depth, 1, 3, 4)
 
     def _fp8_tile(self, rows: int) -> ProductTile:
-        if rows <= 32:
-            return ProductTile(max(next_power_of_2(rows), 16), 64, FP8_BLOCK, 1, 6, 4)
-        return ProductTile(64, 128, FP8_BLOCK, 1, 4 if self.chip.shared_memory >= 200 << 10 else 3, 4)
+        """Small enough that three share a multiprocessor: one multiplies while the others scale their sums."""
+        width, stages = (64, 5 if rows <= 16 else 4) if rows <= SKINNY_ROWS else (128, 3)
+        return ProductTile(min(max(next_power_of_2(rows), 16), 64), width, FP8_BLOCK, 1, stages, 4)
 
-    def _split(self, tile: ProductTile, rows: int, weight: Weight, splittable: bool) -> ProductTile:
+    def _split(self, tile: ProductTile, rows: int, weight: Weight, crowding: int) -> ProductTile:
+        """Until there are that many programs for each multiprocessor."""
         width, depth = weight.shape
-        programs = cdiv(width, tile.width) * cdiv(rows, tile.rows)
-        most = min(
-            MOST_SPLITS * SKINNY_ROWS // max(rows, SKINNY_ROWS), self.chip.multiprocessors // programs, depth // 256
-        )
-        return tile._replace(splits=1 << max(most, 1).bit_length() - 1) if splittable else tile
+        room = crowding * self.chip.multiprocessors // (cdiv(width, tile.width) * cdiv(rows, tile.rows))
+        most = min(MOST_SPLITS * SKINNY_ROWS // max(rows, SKINNY_ROWS), room, depth // 256)
+        return tile._replace(splits=1 << max(most, 1).bit_length() - 1)
 
     def prefill_attention(self) -> AttentionTile:
         return self._attention(128, 64, warps=8, stages=3)
@@ -116,17 +122,12 @@ class Tuning:
 
     def _attention(self, rows: int, slots: int, warps: int, stages: int) -> AttentionTile:
         """Sizes are for 128 channels of 2 bytes, and shrink for larger heads or less shared memory."""
+        items = cdiv(2 * self.chip.multiprocessors, self.groups)
+        if self.hopper_attention:
+            return AttentionTile(64, 64, 8, 1, items)
         if self.spec.latent:
-            return self._latent_attention()
+            return AttentionTile(16, 16, 4, 1 if self.spec.dtype == "float32" else 3, items)
         head_bytes = self.dim_block * ITEM_BYTES[self.spec.dtype]
         shrink = max(head_bytes // 256, 1) * (2 if self.chip.shared_memory < 128 << 10 else 1)
         rows = max(rows // shrink, next_power_of_2(self.ratio), 16)
-        items = cdiv(2 * self.chip.multiprocessors, self.groups)
         return AttentionTile(rows, max(slots // shrink, PAGE_SIZE), warps, stages, items)
-
-    def _latent_attention(self) -> AttentionTile:
-        """One program fills a multiprocessor."""
-        items = cdiv(self.chip.multiprocessors, self.groups)
-        if self.hopper_attention:
-            return AttentionTile(64, 64, 8, 1, items)
-        return AttentionTile(16, 16, 4, 1 if self.spec.dtype == "float32" else 3, items)

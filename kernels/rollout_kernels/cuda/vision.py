@@ -208,7 +208,17 @@ class Encoding:
             launch(
                 add_and_norm,
                 (hidden.height,),
-                *(self._images.features, None, None, None, hidden.values, None, hidden.bias, self._pointers[norm]),
+                *(
+                    self._images.features,
+                    None,
+                    None,
+                    None,
+                    None,
+                    hidden.values,
+                    None,
+                    hidden.bias,
+                    self._pointers[norm],
+                ),
                 HIDDEN=hidden.width,
                 HIDDEN_BLOCK=next_power_of_2(hidden.width),
                 SPLITS=0,

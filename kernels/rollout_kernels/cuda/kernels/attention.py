@@ -228,16 +228,17 @@ def attend_and_merge(
     PART_BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Item i is the last part of row i. It runs beside `attend`, which starts it only once the queries are there,
+    """Each item is the last part of a row. It runs beside `attend`, which starts it only once the queries are there,
     and waits for that kernel just to merge the row's other parts."""
     RATIO: tl.constexpr = HEADS // GROUPS
-    row = tl.program_id(1)
+    index = tl.program_id(1)
     start_next(PDL)
-    if row >= tl.load(items):
-        if row == 0:  # a rank with no work
+    if index >= tl.load(items):
+        if index == 0:  # a rank with no work
             wait_for_inputs(PDL)
         return
-    item = items + (row + 1) * ITEM_WIDTH
+    item = items + (index + 1) * ITEM_WIDTH
+    row = tl.load(item)
     first, count = tl.load(first_parts + row), tl.load(item + 6)
     _, _, log_mass, result = _attend_item(
         item, None, queries, cache, page_table, max_pages,
@@ -248,7 +249,7 @@ def attend_and_merge(
     used = tl.arange(0, RATIO_BLOCK)[None, :, None] < RATIO
     head = tl.program_id(0) * RATIO + tl.arange(0, RATIO_BLOCK)[None, :, None]
     channel = tl.arange(0, DIM_BLOCK)[None, None, :]
-    if count > 0 or row == 0:
+    if count > 0 or index == 0:
         wait_for_inputs(PDL)
     for done in tl.range(0, count, PART_BLOCK, num_stages=1):
         part = done + tl.arange(0, PART_BLOCK)[:, None, None]

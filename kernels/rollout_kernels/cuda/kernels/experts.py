@@ -114,6 +114,7 @@ def expert_product(
     out: tl.tensor,
     inputs: tl.tensor,
     input_scales: tl.tensor,
+    scale_stride: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
     counts: tl.tensor,
@@ -145,7 +146,7 @@ def expert_product(
     used = m < tl.load(counts + expert)
     pair = (expert * capacity + m if lists is None else tl.load(lists + expert * capacity + m, used, 0)).to(tl.int64)
     total = multiply_tiles(
-        weight, weight_scales, inputs, input_scales, expert * (2 if GATED else 1) * WIDTH, tl.program_id(0),
+        weight, weight_scales, inputs, input_scales, scale_stride, expert * (1 + GATED) * WIDTH, tl.program_id(0),
         pair // PAIRS_PER_INPUT, used, WIDTH, DEPTH, 0, DEPTH,
         SCALE_ROWS, GATED, BLOCK_N, BLOCK_K, DEPTH % BLOCK_K == 0, False,
     )  # fmt: skip

@@ -16,31 +16,37 @@ def scale_for(highest: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantise_rows(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row is a block."""
-    tile = tile.to(tl.float32)
-    scales = scale_for(tl.max(tl.abs(tile), 1))
-    return (tile * (1 / scales)[:, None]).to(tl.float8e4nv), scales
+def first_scales(scales: tl.tensor, stride: tl.tensor, row: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """A row's scales lie `stride` apart: together, or as cuBLAS wants them, with each block's together."""
+    return scales + row * tl.where(stride == 1, tl.cdiv(width, FP8_BLOCK), 1)
 
 
 @triton.jit
 def store_quantised(
-    out: tl.tensor, scales: tl.tensor, values: tl.tensor, first_block: tl.tensor, WIDTH: tl.constexpr
+    out: tl.tensor, scales: tl.tensor, stride: tl.tensor, values: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """Into row `program_id(0)`, from that block on. Values past the row's end are zeros."""
-    row, block = tl.program_id(0).to(tl.int64), first_block + tl.arange(0, values.shape[0] // FP8_BLOCK)
+    """Part `program_id(1)` of row `program_id(0)`. Values past the row's end are zeros."""
+    BLOCKS: tl.constexpr = values.shape[0] // FP8_BLOCK
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
     column = block[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
-    rounded, block_scales = quantise_rows(tl.reshape(values, column.shape))
-    tl.store(out + row * WIDTH + column, rounded, column < WIDTH)
-    tl.store(scales + row * tl.cdiv(WIDTH, FP8_BLOCK) + block, block_scales, block * FP8_BLOCK < WIDTH)
+    values = tl.reshape(values, column.shape).to(tl.float32)
+    block_scales = scale_for(tl.max(tl.abs(values), 1))
+    tl.store(out + row * WIDTH + column, (values * (1 / block_scales)[:, None]).to(tl.float8e4nv), column < WIDTH)
+    tl.store(first_scales(scales, stride, row, WIDTH) + block * stride, block_scales, block * FP8_BLOCK < WIDTH)
 
 
 @triton.jit
 def quantise(
-    out: tl.tensor, scales: tl.tensor, inputs: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+    out: tl.tensor,
+    scales: tl.tensor,
+    stride: tl.tensor,
+    inputs: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start_next(PDL)
     wait_for_inputs(PDL)
     values = tl.load(inputs + tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH, 0.0)
-    store_quantised(out, scales, values, tl.program_id(1) * (BLOCK // FP8_BLOCK), WIDTH)
+    store_quantised(out, scales, stride, values, WIDTH)

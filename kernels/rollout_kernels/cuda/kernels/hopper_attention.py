@@ -78,14 +78,14 @@ def _attend_item(
         async_copy.wait_group(0)
         hopper.fence_async_shared()
         gl.thread_barrier()
-        scores = gl.zeros_like(masses)
-        scores = hopper.warpgroup_mma(query, latents.index(now).permute((1, 0)), scores, use_acc=False, is_async=True)
-        scores = hopper.warpgroup_mma(rotated_query, rotated.index(now).permute((1, 0)), scores, is_async=True)
         places = slot_places(upcoming, offset, GROUPS, DIM, ROTATED)
         _fetch(
             latents.index(1 - now), rotated.index(1 - now), cache + places, is_written(first + TILE + offset, end, gap)
         )
         upcoming = look_up(pages, first + 2 * TILE, end, TILE)
+        scores = gl.zeros_like(masses)
+        scores = hopper.warpgroup_mma(query, latents.index(now).permute((1, 0)), scores, use_acc=False, is_async=True)
+        scores = hopper.warpgroup_mma(rotated_query, rotated.index(now).permute((1, 0)), scores, is_async=True)
 
         slot = first + gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
         visible = is_written(slot, end, gap)[None, :]
@@ -178,7 +178,7 @@ def attend_and_merge(
             item, queries, cache, page_table, max_pages, HEADS, GROUPS, DIM, ROTATED, False
         )
         row, head, used = _rows(item, HEADS, GROUPS, RESULTS)
-        first, count = gl.load(first_parts + gl.program_id(1)), gl.load(item + 6)
+        first, count = gl.load(first_parts + gl.load(item)), gl.load(item + 6)
         if count > 0:
             wait_for_inputs(PDL)
         for part in range(first, first + count):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rollout_kernels.cuda.kernels.fp8 import FP8_BLOCK, quantise_rows
+from rollout_kernels.cuda.kernels.fp8 import FP8_BLOCK, first_scales
 from rollout_kernels.cuda.kernels.overlap import prefetch, start_next_if, wait_for_inputs
 
 
@@ -29,6 +29,7 @@ def multiply_tiles(
     weight_scales: tl.tensor,
     inputs: tl.tensor,
     input_scales: tl.tensor,
+    scale_stride: tl.tensor,
     first_row: tl.tensor,
     tile: tl.tensor,
     m: tl.tensor,
@@ -47,7 +48,7 @@ def multiply_tiles(
     """Input rows `m` times that tile of the matrix at the weight's `first_row`, over the depth from `first` to `end`.
 
     The weights are the left operand, because the tensor cores want 64 rows there and take as few as 16 on the right.
-    Many FP8 inputs go left, where a thread has few rows to scale. Inputs that are not FP8 yet are rounded here.
+    Many FP8 inputs go left, where a thread has few rows to scale.
     """
     k, n = tl.arange(0, BLOCK_K), first_row + weight_rows(tile * BLOCK_N + tl.arange(0, BLOCK_N), width, GATED)
     ws, xs = weight + n[:, None] * depth + first + k[None, :], inputs + m[:, None] * depth + first + k[None, :]
@@ -57,18 +58,16 @@ def multiply_tiles(
         blocks = tl.cdiv(depth, FP8_BLOCK)
         if INPUTS_LEFT:  # the tile's gates are in one block, and its ups in another
             n = first_row + weight_rows(tile * BLOCK_N, width, GATED)
-        places = (weight_scales + n // SCALE_ROWS * blocks, weight_scales + (n + GATED * width) // SCALE_ROWS * blocks)
-        x_places = None if input_scales is None else input_scales + m * blocks
-        upcoming = _load_scales(places, x_places, used, first, end, GATED and INPUTS_LEFT)
+        w_places = (weight_scales + n // SCALE_ROWS * blocks, weight_scales + (n + width) // SCALE_ROWS * blocks)
+        x_places = first_scales(input_scales, scale_stride, m, depth)
+        upcoming = _load_scales(w_places, x_places, scale_stride, used, first, end, GATED and INPUTS_LEFT)
     for done in range(first, end, BLOCK_K):
         start_next_if(done + 2 * BLOCK_K >= end, START_NEXT)  # the last loads are under way
         inside = None if WHOLE_TILES else done + k < end
         w, x = _load_rows(ws, None, inside), _load_rows(xs, used, inside)
         if SCALE_ROWS:
             w_scale, up_scale, x_scale = upcoming  # loaded a turn ahead, as the compiler pipelines only the tiles
-            upcoming = _load_scales(places, x_places, used, done + BLOCK_K, end, GATED and INPUTS_LEFT)
-            if input_scales is None:
-                x, x_scale = quantise_rows(x)
+            upcoming = _load_scales(w_places, x_places, scale_stride, used, done + BLOCK_K, end, GATED and INPUTS_LEFT)
             if INPUTS_LEFT:
                 w_scale = tl.where(tl.arange(0, BLOCK_N) % 2 == 0, w_scale, up_scale)
                 total += tl.dot(x, tl.trans(w)) * (x_scale[:, None] * w_scale[None, :])
@@ -83,12 +82,17 @@ def multiply_tiles(
 
 @triton.jit
 def _load_scales(
-    places: tl.tuple, x_places: tl.tensor, used: tl.tensor, done: tl.tensor, end: tl.tensor, BOTH: tl.constexpr
+    w_places: tl.tuple,
+    x_places: tl.tensor,
+    stride: tl.tensor,
+    used: tl.tensor,
+    done: tl.tensor,
+    end: tl.tensor,
+    BOTH: tl.constexpr,
 ) -> tl.tuple:
     block = tl.minimum(done, end - 1) // FP8_BLOCK
-    w_scale = tl.load(places[0] + block)
-    x_scale = w_scale if x_places is None else tl.load(x_places + block, used, 0.0)
-    return w_scale, tl.load(places[1] + block) if BOTH else w_scale, x_scale
+    w_scale, x_scale = tl.load(w_places[0] + block), tl.load(x_places + block * stride, used, 0.0)
+    return w_scale, tl.load(w_places[1] + block) if BOTH else w_scale, x_scale
 
 
 @triton.jit
@@ -117,6 +121,7 @@ def product(
     out: tl.tensor,
     inputs: tl.tensor,
     input_scales: tl.tensor,
+    scale_stride: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
     rows: tl.tensor,
@@ -158,7 +163,7 @@ def product(
     wait_for_inputs(PDL)
 
     total = multiply_tiles(
-        weight, weight_scales, inputs, input_scales, 0, tile, m, m < rows, width, depth, first, end,
+        weight, weight_scales, inputs, input_scales, scale_stride, 0, tile, m, m < rows, width, depth, first, end,
         SCALE_ROWS, GATED, BLOCK_N, BLOCK_K, DEPTH_UNIT % BLOCK_K == 0, PDL,
     )  # fmt: skip
     warp = (split * tl.num_programs(1) + tile) * WARPS + thread // 32

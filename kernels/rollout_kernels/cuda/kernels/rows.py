@@ -85,6 +85,7 @@ def add_and_norm(
     unrounded: tl.tensor,
     quantised: tl.tensor,
     scales: tl.tensor,
+    scale_stride: tl.tensor,
     residual: tl.tensor,
     parts: tl.tensor,
     bias: tl.tensor,
@@ -112,7 +113,7 @@ def add_and_norm(
     if unrounded is not None:
         tl.store(unrounded + places, values, inside)
     if quantised is not None:
-        store_quantised(quantised, scales, values.to(normed.dtype.element_ty), 0, HIDDEN)
+        store_quantised(quantised, scales, scale_stride, values.to(normed.dtype.element_ty), HIDDEN)
 
 
 @triton.jit
@@ -177,6 +178,8 @@ def rotate_and_cache(
 @triton.jit
 def gate(
     out: tl.tensor,
+    scales: tl.tensor,
+    scale_stride: tl.tensor,
     parts: tl.tensor,
     bias: tl.tensor,
     WIDTH: tl.constexpr,
@@ -189,4 +192,7 @@ def gate(
     wait_for_inputs(PDL)
     gates = projected(parts, bias, column, column < WIDTH, tl.num_programs(0), 2 * WIDTH, SPLITS)
     ups = projected(parts, bias, WIDTH + column, column < WIDTH, tl.num_programs(0), 2 * WIDTH, SPLITS)
-    tl.store(out + tl.program_id(0) * WIDTH + column, gates * tl.sigmoid(gates) * ups, column < WIDTH)
+    if scales is None:
+        tl.store(out + tl.program_id(0) * WIDTH + column, gates * tl.sigmoid(gates) * ups, column < WIDTH)
+    else:
+        store_quantised(out, scales, scale_stride, gates * tl.sigmoid(gates) * ups, WIDTH)

@@ -1,0 +1,71 @@
+"""Products by cuBLAS."""
+
+import ctypes
+from contextlib import ExitStack
+from typing import Any
+
+from nvmath.bindings import cublas
+from nvmath.bindings import cublasLt as lt
+
+from rollout_kernels.cuda.runtime import PRODUCT_SCRATCH_BYTES, Product
+from rollout_kernels.frameworks.views import FP8
+
+_TYPES = {"float32": 0, "float16": 2, "bfloat16": 14, FP8: 28}  # cudaDataType
+_FLOAT32_REDUCTIONS = 16  # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION
+_ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
+
+
+def multiplies_in_blocks(capability: int) -> bool:
+    return capability == 90 and lt.get_version() >= 120900
+
+
+class Blas:
+    """cuBLAS is column-major, so a product is out.T = weight @ inputs.T."""
+
+    def __init__(self, stream: int) -> None:
+        self._stream, self._handle = stream, cublas.create()
+        cublas.set_stream(self._handle, stream)
+        cublas.set_math_mode(self._handle, _FLOAT32_REDUCTIONS)
+
+    def multiply(self, product: Product) -> None:
+        out, inputs, weight, rows, width, depth, scratch, add, scales = product
+        alpha, beta = ctypes.addressof(_ONE), ctypes.addressof(_ONE if add else _ZERO)
+        if scales:
+            self._multiply_in_blocks(product, alpha, beta, *(pointer.address for pointer in scales))
+            return
+        cublas.set_workspace(self._handle, scratch.address, PRODUCT_SCRATCH_BYTES)
+        cublas.gemm_ex(
+            *(self._handle, cublas.Operation.T, cublas.Operation.N, width, rows, depth, alpha),
+            *(weight.address, _TYPES[weight.dtype], depth),
+            *(inputs.address, _TYPES[inputs.dtype], depth),
+            *(beta, out.address, _TYPES[out.dtype], width),
+            *(cublas.ComputeType.COMPUTE_32F, cublas.GemmAlgo.DEFAULT),
+        )
+
+    def close(self) -> None:
+        cublas.destroy(self._handle)
+
+    def _multiply_in_blocks(self, product: Product, alpha: int, beta: int, input_scales: int, scales: int) -> None:
+        """Only cuBLASLt has this. It takes cuBLAS's handle."""
+        out, inputs, weight, rows, width, depth, scratch, _, _ = product
+        attributes: dict[str, Any] = {
+            "TRANSA": ctypes.c_int32(cublas.Operation.T),
+            "A_SCALE_MODE": ctypes.c_int32(lt.MatmulMatrixScale.BLK128x128_32F),
+            "B_SCALE_MODE": ctypes.c_int32(lt.MatmulMatrixScale.VEC128_32F),
+            "A_SCALE_POINTER": ctypes.c_void_p(scales),
+            "B_SCALE_POINTER": ctypes.c_void_p(input_scales),
+        }
+        with ExitStack() as stack:
+            operation = lt.matmul_desc_create(cublas.ComputeType.COMPUTE_32F, _TYPES["float32"])
+            stack.callback(lt.matmul_desc_destroy, operation)
+            for name, value in attributes.items():
+                attribute = lt.MatmulDescAttribute[name]
+                lt.matmul_desc_set_attribute(operation, attribute, ctypes.addressof(value), ctypes.sizeof(value))
+            matrices = []
+            for pointer, height, columns in ((weight, depth, width), (inputs, depth, rows), (out, width, rows)):
+                layout = lt.matrix_layout_create(_TYPES[pointer.dtype], height, columns, height)
+                stack.callback(lt.matrix_layout_destroy, layout)
+                matrices.append((pointer.address, layout))
+            a, b, c = matrices
+            scratch_area = scratch.address, PRODUCT_SCRATCH_BYTES
+            lt.matmul(self._handle, operation, alpha, *a, *b, beta, *c, *c, 0, *scratch_area, self._stream)
