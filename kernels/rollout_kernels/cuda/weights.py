@@ -22,6 +22,7 @@ STAGING_BYTES = 256 << 20  # at a time, unless one tensor is larger
 _TILES = {"columns": (16, 512), "rows": (64, 128), None: (32, 64)}
 _ADAPTED_TILE = (64, 128)
 _RANK_STEP = 32
+_WARPS = 8
 _NO_FACTORS = (0,) * (2 * MATRIX_WIDTH.value + 1)
 # By the weight's dtype. Float32 factors are split in two for the tensor cores, which keeps the product about 8 bits
 # finer than the weight. Without them a rank of 64 would take longer than the copy.
@@ -123,7 +124,7 @@ class WeightWriter:
         program = []
         for kind, indices in kinds.items():
             tile_rows, tile_columns = _tile(kind)
-            jobs = _jobs(np.array(indices), table, tile_rows, tile_columns)
+            jobs = _jobs(np.array(indices), table, tile_rows, tile_columns, downwards=bool(kind.factors))
             uploads.append((layout.take("int32", jobs.size), jobs))
             constants = {
                 "SOURCE": triton_type(kind.source),
@@ -141,7 +142,9 @@ class WeightWriter:
                 "STAGES": 1 if copies[0].verify else _stages(kind, self._runtime.chip.shared_memory),
             }
             program.append(
-                launch(copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=8, **constants)
+                launch(
+                    copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=_WARPS, **constants
+                )
             )
         self._memory.require(self.tables, layout.size, "the tables of the weight copy")
         for pointer, array in uploads:
@@ -213,7 +216,10 @@ def _contiguous_axis(address: int, rows: int, columns: int, row_stride: int, col
     return "rows" if row_stride == 1 and column_stride % 8 == 0 and rows % 8 == 0 else None
 
 
-def _jobs(indices: np.ndarray, pieces: np.ndarray, tile_rows: int, tile_columns: int) -> np.ndarray:
-    tiles = -(-pieces[indices, 2] // tile_rows) * -(-pieces[indices, 3] // tile_columns)
-    counts = -(-tiles // TILES_PER_JOB.value)
-    return np.stack([np.repeat(indices, counts), places_in_runs(counts) * TILES_PER_JOB.value], 1).astype(np.int32)
+def _jobs(indices: np.ndarray, pieces: np.ndarray, tile_rows: int, tile_columns: int, downwards: bool) -> np.ndarray:
+    down, across = -(-pieces[indices, 2] // tile_rows), -(-pieces[indices, 3] // tile_columns)
+    strides = across if downwards else np.ones_like(across)
+    counts = -(-(down * across // strides) // TILES_PER_JOB.value) * strides
+    job, strides = places_in_runs(counts), np.repeat(strides, counts)
+    firsts = job // strides * strides * TILES_PER_JOB.value + job % strides
+    return np.stack([np.repeat(indices, counts), firsts], 1).astype(np.int32)

@@ -79,8 +79,14 @@ def copy_pieces(
 
     across = tl.cdiv(columns, BLOCK_COLUMNS)
     bad = tl.zeros((1,) if SCALE_ROWS else (BLOCK_ROWS, BLOCK_COLUMNS), tl.int1)
-    end = tl.minimum(first + TILES_PER_JOB, across * tl.cdiv(rows, BLOCK_ROWS))
-    for tile in tl.range(first, end, num_stages=STAGES):
+    stride = 1 if FACTORS is None else across  # down a column of tiles, which all have the same right factor
+    HELD: tl.constexpr = RANK_STEPS if RANK_STEPS <= 2 else 0
+    held = ()  # type: tl.tuple
+    for step in tl.static_range(HELD):
+        strip = first % across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+        held += (_tile(right, (step * BLOCK_RANK + tl.arange(0, BLOCK_RANK))[:, None], strip[None, :]),)
+    end = tl.minimum(first + TILES_PER_JOB * stride, across * tl.cdiv(rows, BLOCK_ROWS))
+    for tile in tl.range(first, end, stride, num_stages=STAGES):
         row = (tile // across * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
         column = (tile % across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
         inside = (row < rows) & (column < columns)
@@ -89,8 +95,8 @@ def copy_pieces(
             product = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
             for step in tl.static_range(RANK_STEPS):
                 rank = step * BLOCK_RANK + tl.arange(0, BLOCK_RANK)
-                lefts, rights = _tile(left, row, rank[None, :]), _tile(right, rank[:, None], column)
-                product = tl.dot(lefts, rights, product, input_precision=PRECISION)
+                rights = held[step] if HELD else _tile(right, rank[:, None], column)
+                product = tl.dot(_tile(left, row, rank[None, :]), rights, product, input_precision=PRECISION)
             values = values.to(tl.float32) + scale * product
         if SOURCE_SCALES is not None:
             factors = _tile(source_scales, (first_row + row) // FP8_BLOCK, (first_column + column) // FP8_BLOCK)
