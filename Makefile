@@ -3,7 +3,7 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --no-compile
 PADDLE = paddlepaddle==3.3.1
-ORACLE = torch==2.13.0 transformers==5.17.0 peft==0.22.0 numpy==2.3.5 pytest
+ORACLE = torch==2.13.0 transformers==5.17.0 peft==0.22.0 numpy==2.3.5 pillow pytest
 
 .PHONY: demo demo-gpu test test-torch test-plugin test-paddlenlp test-wheel conformance lint
 
@@ -39,7 +39,7 @@ test-wheel: .venv-wheel/ready
 	.venv-wheel/bin/python -m pip uninstall --quiet --yes rollout
 	.venv-wheel/bin/python $(INSTALL) "$$(echo dist/*.whl)[paddle]" $(PADDLE)
 	cd / && "$(CURDIR)/.venv-wheel/bin/python" -I "$(CURDIR)/tests/check_wheel.py"
-	cd / && "$(CURDIR)/.venv-wheel/bin/rollout-bench" --help > /dev/null
+	cd / && "$(CURDIR)/.venv-wheel/bin/rollout-bench" small --device cpu --repeats 1
 
 lint: .venv-torch/ready
 	.venv-torch/bin/ruff check

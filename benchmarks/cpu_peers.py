@@ -6,7 +6,6 @@ engine starts each run with fresh weights and no cached prompts.
 
 import argparse
 import importlib.util
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -35,32 +34,27 @@ WORKLOADS = {"small": Workload(2, 3, 32), "medium": Workload(4, 6, 48), "large":
 Generate = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 
 
-def load_transformers(folder: Path) -> tuple[Any, Generate]:
+def load_transformers() -> tuple[Any, Generate]:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model: Any = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     def generate(ids: np.ndarray, mask: np.ndarray, limit: int) -> np.ndarray:
         options = {"do_sample": True, "top_k": 0, "max_new_tokens": limit}
-        return model.generate(torch.tensor(ids), attention_mask=torch.tensor(mask), **options)[
-            :, ids.shape[1] :
-        ].numpy()
+        whole = model.generate(torch.tensor(ids), attention_mask=torch.tensor(mask), **options)
+        return whole[:, ids.shape[1] :].numpy()
 
     return model, generate
 
 
-def load_paddlenlp(folder: Path) -> tuple[Any, Generate]:
+def load_paddlenlp() -> tuple[Any, Generate]:
     import paddle
-    from paddlenlp.transformers import AutoModelForCausalLM
-    from paddlenlp.utils.log import logger
 
-    logger.set_level("ERROR")
+    from rollout_examples.grpo import load_policy
+
     paddle.set_device("cpu")
-    with tempfile.TemporaryDirectory() as links:  # PaddleNLP writes into the folder that it loads
-        for name in ("config.json", "model.safetensors"):
-            Path(links, name).symlink_to(folder / name)
-        model = AutoModelForCausalLM.from_pretrained(links, dtype="float32", convert_from_torch=True)
+    model = load_policy()
     model.eval()
 
     def generate(ids: np.ndarray, mask: np.ndarray, limit: int) -> np.ndarray:
@@ -94,7 +88,7 @@ def main() -> None:
 
     folder = Path(snapshot_download(MODEL, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]))
     peer = "paddlenlp" if importlib.util.find_spec("paddlenlp") else "transformers"
-    model, generate = {"paddlenlp": load_paddlenlp, "transformers": load_transformers}[peer](folder)
+    model, generate = {"paddlenlp": load_paddlenlp, "transformers": load_transformers}[peer]()
     engine = RolloutEngine(folder, device="cpu")
 
     def run_engine(ids: np.ndarray, mask: np.ndarray, limit: int) -> int:

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
 
 from rollout import RolloutEngine
-from rollout_examples.grpo_torch import CONFIG, DEVICE, DTYPE, improve
+from rollout_examples.grpo_torch import CONFIG, DEVICE, DTYPE, ECHO, improve
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
     mixture = {"num_experts": 4 * ranks, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
     policy = Qwen3MoeForCausalLM(Qwen3MoeConfig(**CONFIG, **mixture)).to(DEVICE)
     engine = RolloutEngine(policy, dtype=DTYPE, seed=0, expert_parallel=ranks)
-    improve(DistributedDataParallel(policy), engine, steps, rank)
+    improve(DistributedDataParallel(policy), engine, ECHO, steps, rank)
     if rank == 0:
         print(f"tokens reached their experts by {engine.stats().get('expert_exchange', 'no exchange')}")
     engine.close()

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from transformers import Ernie4_5_VLMoeConfig, Ernie4_5_VLMoeForConditionalGeneration, Ernie4_5_VLMoeImageProcessorPil
 
-from rollout import RolloutEngine, SamplingParams
-from rollout_examples.grpo_torch import DEVICE, DTYPE, GROUP, learn
+from rollout import RolloutEngine
+from rollout_examples.grpo_torch import DEVICE, DTYPE, Task, improve
 
 COLOURS = [(255, 0, 0), (0, 255, 0), (0, 0, 255), (255, 255, 0)]  # tokens 0 to 3 name them
 QUESTION, START, IMAGE, END, VIDEO, VOCABULARY = range(4, 10)
@@ -38,7 +38,7 @@ CONFIG = {
 PATCHES = Ernie4_5_VLMoeImageProcessorPil()
 
 
-def ask(rng: np.random.Generator, colour: int) -> dict[str, Any]:
+def draw_prompt(rng: np.random.Generator, colour: int) -> dict[str, Any]:
     """With a real checkpoint this is `processor(images=image, text=text)`."""
     height, width = rng.choice([56, 84], 2)
     image = rng.integers(96, 160, (height, width, 3), np.uint8)
@@ -48,23 +48,16 @@ def ask(rng: np.random.Generator, colour: int) -> dict[str, Any]:
     return {"input_ids": [START, *[IMAGE] * (len(patches["pixel_values"]) // 4), END, QUESTION], **patches}
 
 
+def ask_for_colours(rng: np.random.Generator) -> tuple[list[Any], list[int]]:
+    colours = [index % len(COLOURS) for index in range(PROMPTS)]
+    return [draw_prompt(rng, colour) for colour in colours], colours
+
+
 def train(steps: int) -> list[float]:
-    """Returns each step's mean reward."""
     torch.manual_seed(0)
-    rng = np.random.default_rng(0)
     policy = Ernie4_5_VLMoeForConditionalGeneration(Ernie4_5_VLMoeConfig(**CONFIG)).to(DEVICE)
-    engine = RolloutEngine(policy, dtype=DTYPE, seed=0)
-    optimizer = torch.optim.AdamW(policy.parameters(), lr=1e-3)
-    params, history = SamplingParams(n=GROUP, max_tokens=1, ignore_eos=True), []
-    for step in range(1, steps + 1):
-        colours = [index % len(COLOURS) for index in range(PROMPTS)]
-        with engine.generating(policy):
-            samples = engine.generate([ask(rng, colour) for colour in colours], params, tags=colours)
-        rewards = [float(sample.token_ids == [sample.tag]) for sample in samples]
-        gap = learn(policy, optimizer, samples, rewards)
-        history.append(float(np.mean(rewards)))
-        print(f"step {step:3}  reward {history[-1]:.2f}  logprob gap {gap:.1e}")
-    return history
+    task = Task(ask_for_colours, tokens=1, learning_rate=1e-3)
+    return improve(policy, RolloutEngine(policy, dtype=DTYPE, seed=0), task, steps)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,8 @@ On a GPU the policy keeps float32 master weights and the engine samples from a b
 """
 
 import argparse
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,22 +28,38 @@ CONFIG = {
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
 
 
+class Task(NamedTuple):
+    """A response's reward is the share of its tokens that are the right one."""
+
+    ask: Callable[[np.random.Generator], tuple[list[Any], list[int]]]  # a step's prompts, and each one's right token
+    tokens: int
+    learning_rate: float
+
+
+def ask_for_echoes(rng: np.random.Generator) -> tuple[list[Any], list[int]]:
+    prompts = [rng.integers(0, VOCABULARY, rng.integers(2, 8)).tolist() for _ in range(PROMPTS)]
+    return prompts, [prompt[-1] for prompt in prompts]
+
+
+ECHO = Task(ask_for_echoes, tokens=3, learning_rate=7e-4)
+
+
 def train(steps: int) -> list[float]:
     torch.manual_seed(0)
     policy = Qwen3ForCausalLM(Qwen3Config(**CONFIG)).to(DEVICE)
-    return improve(policy, RolloutEngine(policy, dtype=DTYPE, seed=0), steps)
+    return improve(policy, RolloutEngine(policy, dtype=DTYPE, seed=0), ECHO, steps)
 
 
-def improve(policy: torch.nn.Module, engine: RolloutEngine, steps: int, rank: int = 0) -> list[float]:
+def improve(policy: torch.nn.Module, engine: RolloutEngine, task: Task, steps: int, rank: int = 0) -> list[float]:
     """Returns each step's mean reward. Each rank draws its own prompts, and the first one prints."""
     rng = np.random.default_rng(rank)
-    optimizer = torch.optim.AdamW(policy.parameters(), lr=7e-4)
-    history = []
+    optimizer = torch.optim.AdamW(policy.parameters(), lr=task.learning_rate)
+    params, history = SamplingParams(n=GROUP, max_tokens=task.tokens, ignore_eos=True), []
     for step in range(1, steps + 1):
-        prompts = [rng.integers(0, VOCABULARY, rng.integers(2, 8)) for _ in range(PROMPTS)]
+        prompts, answers = task.ask(rng)
         with engine.generating(policy):
-            samples = engine.generate(prompts, SamplingParams(n=GROUP, max_tokens=3, ignore_eos=True))
-        rewards = [s.token_ids.count(s.prompt_ids[-1]) / len(s.token_ids) for s in samples]
+            samples = engine.generate(prompts, params, tags=answers)
+        rewards = [sample.token_ids.count(sample.tag) / task.tokens for sample in samples]
         gap = learn(policy, optimizer, samples, rewards)
         history.append(float(np.mean(rewards)))
         if rank == 0:

@@ -26,9 +26,9 @@ class Placement(NamedTuple):
     def open(self, spec: ModelSpec, max_memory: int | None, ranks: Ranks) -> Backend:
         try:
             module = importlib.import_module(f"rollout_kernels.{self.backend}.backend")
-        except ModuleNotFoundError as error:
+        except ImportError as error:  # a package is missing, or too old
             raise RolloutError(
-                f"the {self.backend} backend needs {error.name}: install rollout[{self.backend}]"
+                f"the {self.backend} backend cannot load ({error}): install the extra rollout[{self.backend}]"
             ) from error
         try:
             return getattr(module, BACKENDS[self.backend])(spec, self.device, max_memory, ranks)

@@ -1,5 +1,6 @@
 """What is specific to a trainer's framework: one module each, chosen by an object's type and imported only then."""
 
+import functools
 import importlib
 import sys
 from collections.abc import Mapping
@@ -45,6 +46,7 @@ class Framework(Protocol):
         """Hand the allocator's unused blocks back to the driver. Does nothing if the framework uses no GPU."""
 
 
+@functools.cache
 def _load(name: str) -> Framework:
     return cast(Framework, importlib.import_module(f"{__name__}.{name}"))
 
