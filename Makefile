@@ -5,6 +5,9 @@ INSTALL = -m pip install --quiet --no-compile
 PADDLE = paddlepaddle==3.3.1
 ORACLE = torch==2.13.0 transformers==5.17.0 peft==0.22.0 numpy==2.3.5 pillow pytest
 
+# Packages are compiled as they are imported. Unless that is kept, every process that a test starts compiles them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo demo-gpu test test-torch test-plugin test-paddlenlp test-wheel conformance lint
 
 demo: .venv-paddlenlp/ready
@@ -15,10 +18,12 @@ demo-gpu:
 	$(PYTHON) $(INSTALL) --editable '.[cuda,paddlenlp]' matplotlib
 	$(PYTHON) examples/grpo.py
 
-test: test-torch test-plugin test-paddlenlp test-wheel
+# The last three use a core each. PaddleNLP's environment is built first, because that and the wheel write one egg-info.
+test: test-torch .venv-paddlenlp/ready
+	$(MAKE) --jobs 2 --output-sync test-plugin test-paddlenlp test-wheel
 
 test-torch: .venv-torch/ready
-	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile --durations 10
 
 # The conformance suite on a stand-in for two GCUs, less its slowest tests and most of those of the host's logic.
 test-plugin: .venv-torch/ready
