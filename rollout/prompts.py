@@ -1,13 +1,16 @@
 """Prompts as users hold them, turned into token ids."""
 
-from collections.abc import Iterable, Mapping, Set
-from numbers import Number
+from collections.abc import Iterable, Iterator, Mapping, Set, Sized
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from rollout.checks import is_integer, is_list, listed
 from rollout.errors import RequestError
 from rollout.images import PIXEL_KEYS, TYPE_KEYS, pixels_in
+from rollout.limits import CHARACTERS_PER_POSITION, LONGEST_CONTEXT, MOST_SAMPLES, MOST_STREAMED_TOKENS
 from rollout_kernels.batch import Ints
 from rollout_kernels.frameworks import on_host
 
@@ -16,6 +19,8 @@ if TYPE_CHECKING:
 
 # What tokenizers return beside the ids, and a decoder has no use for.
 _BOOKKEEPING = {"token_type_ids", "position_ids", "special_tokens_mask", "offset_mapping", "length"}
+_KEYS = {"input_ids", "attention_mask", *_BOOKKEEPING, *PIXEL_KEYS, *TYPE_KEYS}
+_PADDING_RUN = 3  # of one special token. Two can be a doubled start token.
 
 
 class Prompt(NamedTuple):
@@ -28,21 +33,22 @@ def split_prompts(prompts: Any, attention_mask: Any) -> list[tuple[Any, Any]]:
 
     A processor's pixels are left behind, as only the prompts' placeholders show whose they are.
     """
-    types = {}
-    if isinstance(prompts, Mapping):
-        types = {key: _rows(key, on_host(prompts[key])) for key in TYPE_KEYS if key in prompts}
-        prompts, own_mask = _unpack("prompts", prompts)
-        attention_mask = own_mask if attention_mask is None else attention_mask
-    prompts, attention_mask = on_host(prompts), on_host(attention_mask)
-    if isinstance(prompts, np.ndarray) and prompts.ndim == 2 and len(prompts) and attention_mask is None:
-        raise RequestError(
-            "prompts is a 2-D array, which does not show its padding: pass attention_mask, or a list of unpadded rows"
-        )
-    rows = [prompts] if isinstance(prompts, str) else _rows("prompts", prompts)
-    masks = [None] * len(rows) if attention_mask is None else _rows("attention_mask", attention_mask)
-    if rows and isinstance(rows[0], Number):
+    types, is_encoding = {}, isinstance(prompts, Mapping)
+    if is_encoding:
+        types = {key: rows_of(key, prompts[key]) for key in TYPE_KEYS if key in prompts}
+        prompts, attention_mask = _unpack("prompts", prompts, attention_mask)
+    if is_list(prompts) and not isinstance(prompts, Sized):
+        prompts = _until_too_long(prompts)
+    rows = [prompts] if isinstance(prompts, str) else rows_of("prompts", prompts)
+    masks = [None] * len(rows) if attention_mask is None else rows_of("attention_mask", attention_mask)
+    if rows and _is_id(rows[0]):
         rows, masks = [rows], [None if attention_mask is None else masks]
         types = {key: [values] for key, values in types.items()}
+    elif rows and attention_mask is None and (is_encoding or getattr(prompts, "ndim", 1) == 2):
+        raise RequestError(
+            "prompts is a batch that does not show its padding: pass attention_mask, or a list of unpadded rows. "
+            "PaddleNLP's tokenizers give a mask only with return_attention_mask=True"
+        )
     for key, values in {"attention_mask": masks, **types}.items():
         if len(values) != len(rows):
             raise RequestError(f"{key} has {len(values)} rows, but there are {len(rows)} prompts")
@@ -51,62 +57,117 @@ def split_prompts(prompts: Any, attention_mask: Any) -> list[tuple[Any, Any]]:
     return list(zip(rows, masks, strict=True))
 
 
-def read_prompt(name: str, prompt: Any, mask: Any, tokenizer: "Tokenizer | None", vocab_size: int) -> Prompt:
-    inputs = {}
-    if isinstance(prompt, Mapping):
-        inputs = pixels_in(prompt)
-        inputs |= {
-            key: integer_vector(f"the {key} of {name}", prompt[key], "iubf") for key in TYPE_KEYS if key in prompt
-        }
-        prompt, own_mask = _unpack(name, prompt)
-        mask = own_mask if mask is None else mask
-    if isinstance(prompt, str):
-        if tokenizer is None:
+def rows_of(name: str, values: Any) -> list[Any]:
+    """Of something that has an entry for each prompt."""
+    if hasattr(values, "columns"):  # iterating would give their names
+        raise RequestError(f"{name} is a table: pass one of its columns")
+    if isinstance(values, Set):
+        raise RequestError(f"{name} must be a list, not a set, which has no order")
+    return listed(name, values, RequestError, MOST_SAMPLES)
+
+
+@dataclass
+class PromptReader:
+    tokenizer: "Tokenizer | None"
+    vocab_size: int
+    max_model_len: int
+    placeholders: tuple[int, ...]
+
+    def read(self, name: str, prompt: Any, mask: Any) -> Prompt:
+        inputs = {}
+        if hasattr(prompt, "ids"):  # an Encoding of the tokenizers library
+            prompt = {"input_ids": prompt.ids, "attention_mask": prompt.attention_mask}
+        if isinstance(prompt, Mapping):
+            types = (key for key in TYPE_KEYS if key in prompt)
+            inputs = pixels_in(prompt) | {k: integer_vector(f"the {k} of {name}", prompt[k], "iubf") for k in types}
+            prompt, mask = _unpack(name, prompt, mask)
+        elif isinstance(prompt, list | tuple | np.ndarray) and is_list(prompt) and len(prompt):
+            _refuse_chat(name, prompt[0])
+        ids = integer_vector(name, self._encode(name, prompt) if isinstance(prompt, str) else prompt)
+        if mask is not None:
+            keep = integer_vector(f"the attention_mask of {name}", mask, "iubf")
+            if keep.shape != ids.shape or not ((keep == 0) | (keep == 1)).all():
+                raise RequestError(f"the attention_mask of {name} must be {len(ids)} zeros and ones")
+            inputs |= {key: inputs[key][keep == 1] for key in TYPE_KEYS if np.shape(inputs.get(key, ())) == keep.shape}
+            ids = ids[keep == 1]
+        elif not isinstance(prompt, str):
+            self._refuse_padding(name, ids)
+        if not len(ids):
+            raise RequestError(f"{name} is empty")
+        return Prompt(self.in_vocabulary(name, ids), inputs)
+
+    def in_vocabulary(self, name: str, ids: np.ndarray) -> Ints:
+        outside = ids[(ids < 0) | (ids >= self.vocab_size)]
+        if len(outside):
+            raise RequestError(f"{name} has token id {outside[0]}, outside the model's vocabulary of {self.vocab_size}")
+        return ids.astype(np.int32)
+
+    def _encode(self, name: str, text: str) -> list[int]:
+        if self.tokenizer is None:
             raise RequestError(f"{name} is text, but the engine has no tokenizer: pass tokenizer= or token ids")
+        if len(text) > CHARACTERS_PER_POSITION * self.max_model_len:
+            raise RequestError(f"{name} has {len(text)} characters, too many for max_model_len={self.max_model_len}")
         try:
-            prompt = tokenizer.encode(prompt, add_special_tokens=False).ids
+            return self.tokenizer.encode(text, add_special_tokens=False).ids
         except TypeError as error:
             raise RequestError(f"{name} is not valid Unicode text") from error
-    ids = integer_vector(name, prompt)
-    if mask is not None:
-        keep = integer_vector(f"the attention_mask of {name}", mask, "iubf")
-        if keep.shape != ids.shape or not ((keep == 0) | (keep == 1)).all():
-            raise RequestError(f"the attention_mask of {name} must be {len(ids)} zeros and ones")
-        inputs |= {key: inputs[key][keep == 1] for key in TYPE_KEYS if np.shape(inputs.get(key, ())) == keep.shape}
-        ids = ids[keep == 1]
-    if not len(ids):
-        raise RequestError(f"{name} is empty")
-    outside = (ids < 0) | (ids >= vocab_size)
-    if outside.any():
-        raise RequestError(f"{name} has token id {ids[outside][0]}, outside the model's vocabulary of {vocab_size}")
-    return Prompt(ids.astype(np.int32), inputs)
 
+    def _refuse_padding(self, name: str, ids: np.ndarray) -> None:
+        for end in ids[:_PADDING_RUN].tolist(), ids[-_PADDING_RUN:].tolist():
+            if end and end == end[:1] * _PADDING_RUN and end[0] in self._special_ids:
+                raise RequestError(
+                    f"{name} seems to be padded with token {end[0]}: pass attention_mask, all ones if it is not"
+                )
 
-def _unpack(name: str, encoding: Mapping[str, Any]) -> tuple[Any, Any]:
-    unknown = [
-        key for key in encoding if key not in {"input_ids", "attention_mask", *_BOOKKEEPING, *PIXEL_KEYS, *TYPE_KEYS}
-    ]
-    if unknown or "input_ids" not in encoding:
-        raise RequestError(
-            f"{name} must hold input_ids, with or without attention_mask and images, but has {list(encoding)}"
-        )
-    return encoding["input_ids"], encoding.get("attention_mask")
-
-
-def _rows(name: str, value: Any) -> list[Any]:
-    if isinstance(value, bytes | Set) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
-        raise RequestError(f"{name} must be a list or an array, not {type(value).__name__}")
-    return list(value)
+    @cached_property
+    def _special_ids(self) -> set[int]:
+        added = self.tokenizer.get_added_tokens_decoder() if self.tokenizer else {}
+        return {token for token in added if added[token].special and token not in self.placeholders}
 
 
 def integer_vector(name: str, value: Any, kinds: str = "iu") -> np.ndarray:
     problem = f"{name} must be a flat list of integers"
+    if not is_list(value):
+        raise RequestError(f"{problem}, not {value!r:.80}")
+    if isinstance(value, Sized) and len(value) > LONGEST_CONTEXT:
+        raise RequestError(f"{name} has {len(value)} entries, more than the longest context of {LONGEST_CONTEXT}")
     try:
         array = np.asarray(on_host(value))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise RequestError(f"{problem}: {error}") from error
     if array.ndim == 2 and len(array) == 1:  # a tokenizer's batch of one
         array = array[0]
     if array.ndim != 1 or (array.size and array.dtype.kind not in kinds):
         raise RequestError(f"{problem}, not {type(value).__name__} of {array.dtype} with shape {array.shape}")
     return array
+
+
+def _is_id(value: Any) -> bool:
+    return is_integer(value.item() if getattr(value, "ndim", None) == 0 else value)
+
+
+def _until_too_long(prompts: Iterable[Any]) -> Iterator[Any]:
+    tokens = 0
+    for prompt in prompts:
+        ids: Any = prompt.get("input_ids") if isinstance(prompt, Mapping) else prompt
+        tokens += max(ids.shape, default=1) if hasattr(ids, "shape") else len(ids) if isinstance(ids, Sized) else 1
+        if tokens > MOST_STREAMED_TOKENS:
+            raise RequestError(f"prompts is an iterator that has not ended after {tokens} tokens: pass a list")
+        yield prompt
+
+
+def _unpack(name: str, encoding: Mapping[str, Any], mask: Any) -> tuple[Any, Any]:
+    _refuse_chat(name, encoding)
+    if "input_ids" not in encoding or not _KEYS.issuperset(encoding):
+        raise RequestError(
+            f"{name} must hold input_ids, with or without attention_mask and images, but has {list(encoding)!r:.200}: "
+            "pass only the entry with the text or the ids"
+        )
+    return encoding["input_ids"], encoding.get("attention_mask") if mask is None else mask
+
+
+def _refuse_chat(name: str, message: Any) -> None:
+    if isinstance(message, Mapping) and "role" in message:
+        raise RequestError(
+            f"{name} holds chat messages: pass tokenizer.apply_chat_template(messages, add_generation_prompt=True)"
+        )

@@ -1,7 +1,7 @@
 """Checks a call's arguments against the model and turns them into jobs."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,9 +10,10 @@ import numpy as np
 
 from rollout.errors import RequestError
 from rollout.images import images_of
+from rollout.limits import MOST_SAMPLES
 from rollout.models.vision import Vision
-from rollout.prompts import Prompt, read_prompt, split_prompts
-from rollout.results import Sample
+from rollout.prompts import Prompt, PromptReader, integer_vector, rows_of, split_prompts
+from rollout.results import Sample, check_sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import Group, IdRules, Job
 from rollout.scheduling.streams import stream_key
@@ -43,21 +44,26 @@ class Requests:
             params = [params or SamplingParams()] * len(rows)
         params = _one_per_prompt("params", params, len(rows))
         tags = [None] * len(rows) if tags is None else _one_per_prompt("tags", tags, len(rows))
+        for index, (prompt, _) in enumerate(rows):
+            if isinstance(prompt, Sample):
+                check_sample(f"prompt {index}", prompt)
+                params[index], tags[index] = prompt.params, prompt.tag
+            elif not isinstance(params[index], SamplingParams):
+                raise RequestError(f"params[{index}] must be SamplingParams, not {type(params[index]).__name__}")
+        count = sum(1 if isinstance(row[0], Sample) else asked.n for row, asked in zip(rows, params, strict=True))
+        if count > MOST_SAMPLES:
+            raise RequestError(f"the call asks for {count} samples, more than {MOST_SAMPLES}: split it")
         read = [self._read(f"prompt {index}", *row) for index, row in enumerate(rows)]
         images = images_of(read, prompts if isinstance(prompts, Mapping) else {}, self.vision)
         jobs = []
-        rules: dict[int, IdRules] = {}
+        rules: dict[int, tuple[IdRules, StopStrings | None]] = {}
         for index, ((prompt, _), asked, tag) in enumerate(zip(rows, params, tags, strict=True)):
-            name, sample = f"prompt {index}", prompt if isinstance(prompt, Sample) else None
-            if sample:
-                asked, tag = sample.params, sample.tag
-            if not isinstance(asked, SamplingParams):
-                raise RequestError(f"params[{index}] must be SamplingParams, not {type(asked).__name__}")
             if id(asked) not in rules:
-                rules[id(asked)] = self._rules(asked)
-            group = Group(read[index].ids, index, tag, asked, rules[id(asked)], self._stop_strings(asked), outbox)
+                rules[id(asked)] = self._rules(asked), self._stop_strings(asked)
+            group = Group(read[index].ids, index, tag, asked, *rules[id(asked)], outbox)
             group.images = images[index]
-            jobs += [self._resumed(name, sample, group)] if sample else self._fresh(name, group)
+            name = f"prompt {index}"
+            jobs += [self._resumed(name, prompt, group)] if isinstance(prompt, Sample) else self._fresh(name, group)
         return jobs
 
     def count_call(self, jobs: list[Job]) -> None:
@@ -66,8 +72,12 @@ class Requests:
 
     def _read(self, name: str, prompt: Any, mask: Any) -> Prompt:
         if isinstance(prompt, Sample):
-            prompt = {"input_ids": prompt.prompt_ids, **prompt.prompt_inputs}
-        return read_prompt(name, prompt, mask, self.tokenizer, self.vocab_size)
+            prompt, mask = {"input_ids": prompt.prompt_ids, **prompt.prompt_inputs}, np.ones(len(prompt.prompt_ids))
+        return self._reader.read(name, prompt, mask)
+
+    @cached_property
+    def _reader(self) -> PromptReader:
+        return PromptReader(self.tokenizer, self.vocab_size, self.max_model_len, self._placeholders)
 
     def _fresh(self, name: str, group: Group) -> list[Job]:
         params, room = group.params, self._room(name, len(group.prompt_ids))
@@ -77,16 +87,13 @@ class Requests:
         return [Job(group, sample, min(params.budget(sample), room), key, routes) for sample, key in enumerate(keys)]
 
     def _resumed(self, name: str, sample: Sample, group: Group) -> Job:
-        count, routes = len(sample.token_ids), self._no_routes(sample.params)
-        if count:
-            read_prompt(name, sample.token_ids, None, None, self.vocab_size)
+        ids, routes = self._reader.in_vocabulary(name, integer_vector(name, sample.token_ids)), sample.routed_experts
         if not sample.finished:
-            self._room(name, len(group.prompt_ids) + count)
-        shape = None if routes is None else (len(group.prefix) + count, *routes.shape[1:])
-        lengths = {len(array) for array in (sample.logprobs, sample.sampling_logprobs, sample.versions)}
-        if lengths != {count} or getattr(sample.routed_experts, "shape", None) != shape:
-            raise RequestError(f"{name} is a sample whose arrays do not fit its tokens: add tokens with extend()")
-        if np.isin(np.array(sample.token_ids)[sample.versions < 0], self._placeholders).any():
+            self._room(name, len(group.prompt_ids) + len(ids))
+        no_routes = self._no_routes(sample.params)
+        if routes is not None and no_routes is not None and routes.shape[1:] != no_routes.shape[1:]:
+            raise RequestError(f"{name} is a sample whose routed_experts are those of another model")
+        if np.isin(ids[sample.versions < 0], self._placeholders).any():
             raise RequestError(f"{name} was extended with image or video placeholders, which only a prompt can have")
         group.resumed = True
         return to_job(sample, group, self.max_model_len - len(group.prompt_ids))
@@ -110,7 +117,7 @@ class Requests:
         return np.empty((0, self.routing.layers, self.routing.top_k), np.int16)
 
     def _stop_strings(self, params: SamplingParams) -> StopStrings | None:
-        return self._stop_compiler.compile(params.stop) if params.stop else None
+        return self._stop_compiler.compile(tuple(params.stop)) if params.stop else None
 
     @cached_property
     def _stop_compiler(self) -> StopCompiler:
@@ -135,9 +142,7 @@ class Requests:
 
 
 def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:
-    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
-        raise RequestError(f"{name} must be a list with one entry per prompt, not {type(values).__name__}")
-    values = list(values)
+    values = rows_of(name, values)
     if len(values) != count:
         raise RequestError(f"{name} has {len(values)} entries, but there are {count} prompts")
     return values

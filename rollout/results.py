@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, overload
 
 import numpy as np
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from rollout.checks import integer
 from rollout.errors import RequestError
-from rollout.images import padded_inputs
+from rollout.images import PIXEL_KEYS, TYPE_KEYS, padded_inputs
+from rollout.limits import LONGEST_CONTEXT, MOST_LAYERS
 from rollout.prompts import integer_vector
 from rollout.sampling import SamplingParams
 
@@ -74,7 +75,7 @@ class Sample:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values |= {name: value.tolist() for name, value in values.items() if name != "tag" and hasattr(value, "tolist")}
         shape = None if self.routed_experts is None else self.routed_experts.shape
-        values |= {"format": TEXT_FORMAT, "params": asdict(self.params), "routing_shape": shape}
+        values |= {"format": TEXT_FORMAT, "params": dict(vars(self.params)), "routing_shape": shape}
         if inputs := values.pop("prompt_inputs"):
             values |= {"format": IMAGE_FORMAT, "prompt_inputs": {name: _encoded(inputs[name]) for name in inputs}}
         return values
@@ -91,13 +92,45 @@ class Sample:
             values = {field.name: saved[field.name] for field in fields(cls)}
             values["prompt_inputs"] = {name: _decoded(array) for name, array in dict(saved["prompt_inputs"]).items()}
             values["params"] = SamplingParams(**saved["params"])
+            for name in "prompt_ids", "token_ids":
+                values[name] = integer_vector(name, saved[name]).tolist()
             for name, (dtype, _) in _PER_TOKEN.items():
-                values[name] = np.array(saved[name], dtype).reshape(len(saved["token_ids"]))
+                values[name] = np.array(
+                    saved[name] if dtype is np.float32 else integer_vector(name, saved[name]), dtype
+                )
             if saved["routed_experts"] is not None:
                 values["routed_experts"] = np.array(saved["routed_experts"], np.int16).reshape(saved["routing_shape"])
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
-            raise RequestError(f"the saved sample is damaged: {error!r}") from error
-        return cls(**values)
+            check_sample("it", sample := cls(**values))
+        except KeyError as error:
+            raise RequestError(f"the saved sample is damaged: it lacks {error}") from error
+        except (RequestError, TypeError, ValueError, OverflowError) as error:
+            raise RequestError(f"the saved sample is damaged: {error}") from error
+        return sample
+
+
+def check_sample(name: str, sample: Sample) -> None:
+    """That its fields agree with each other. It may have been read from a file, or changed by its holder."""
+    count, routes = len(sample.token_ids), sample.routed_experts
+    if not isinstance(sample.params, SamplingParams):
+        raise RequestError(f"{name} is a sample whose params are not SamplingParams")
+    highest = {"prompt_index": 2**63, "sample_index": sample.params.n - 1, "turn_start": count, "stream": 2**64 - 1}
+    for key, most in highest.items():
+        integer(f"{name} is a sample whose {key}", getattr(sample, key), RequestError, 0, most)
+    shapes = {np.shape(getattr(sample, key)) for key in _PER_TOKEN}
+    routed = len(sample.prompt_ids) + count - 1 if sample.params.return_routing else None
+    if shapes != {(count,)} or (None if routes is None else len(routes)) != routed:
+        raise RequestError(f"{name} is a sample whose arrays do not fit its tokens: add tokens with extend()")
+    valid = {
+        "finish_reason": sample.finish_reason in ("stop", "length", "abort", None),
+        "stop_reason": isinstance(sample.stop_reason, int | str | None),
+        "logprobs": np.isfinite(sample.logprobs).all(),
+        "sampling_logprobs": np.isfinite(sample.sampling_logprobs).all(),
+        "routed_experts": routes is None or (routes.ndim == 3 and all(0 < n <= MOST_LAYERS for n in routes.shape[1:])),
+        "prompt_inputs": sample.prompt_inputs.keys() <= {*PIXEL_KEYS, *TYPE_KEYS},
+    }
+    for key in valid:
+        if not valid[key]:
+            raise RequestError(f"{name} is a sample whose {key} cannot be {getattr(sample, key)!r:.80}")
 
 
 class Rollouts(Sequence[Sample]):
@@ -128,7 +161,7 @@ class Rollouts(Sequence[Sample]):
         `routed_experts[i, t]` holds that token's experts. If there are images, the processor's tensors come too, and
         `position_ids` is [3, samples, length].
         """
-        pad_id = integer("pad_id", pad_id, RequestError, lowest=-(2**63))
+        pad_id = integer("pad_id", pad_id, RequestError, -(2**63), 2**63 - 1)
         split = _width("prompt_length", prompt_length, [len(sample.prompt_ids) for sample in self])
         shape = len(self), split + _width("response_length", response_length, [len(s.token_ids) for s in self])
         batch = {"input_ids": np.full(shape, pad_id, np.int64)}
@@ -166,6 +199,6 @@ def _width(name: str, asked: int | None, lengths: list[int]) -> int:
     longest = max(lengths, default=0)
     if asked is None:
         return longest
-    if integer(name, asked, RequestError) < longest:
+    if integer(name, asked, RequestError, 0, LONGEST_CONTEXT) < longest:
         raise RequestError(f"{name}={asked} is too short for sample {lengths.index(longest)}, which needs {longest}")
     return int(asked)

@@ -1,16 +1,17 @@
 """What to sample."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from rollout.checks import integer, number
+from rollout.checks import integer, is_list, listed, number
 from rollout.errors import RequestError
+from rollout.limits import LARGEST_SIZE, LONGEST_STOP_STRING, MOST_SAMPLES, MOST_STOP_STRINGS
 
-# Below this, logits / temperature leaves float32's useful range; 0 is the way to ask for the likeliest token.
-LOWEST_TEMPERATURE = 1e-6
+# Beyond these, logits / temperature leaves float32's useful range; 0 is the way to ask for the likeliest token.
+LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 1e-6, 1e30
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,10 @@ class SamplingParams:
     return_routing: bool = False
 
     def __post_init__(self) -> None:
-        n = integer("n", self.n, RequestError, 1)
+        n = integer("n", self.n, RequestError, 1, MOST_SAMPLES)
         clean: dict[str, Any] = {
             "n": n,
-            "temperature": number("temperature", self.temperature, RequestError),
+            "temperature": number("temperature", self.temperature, RequestError, 0, HIGHEST_TEMPERATURE),
             "top_p": number("top_p", self.top_p, RequestError, 0, 1),
             "top_k": integer("top_k", self.top_k, RequestError),
             "min_p": number("min_p", self.min_p, RequestError, 0, 1),
@@ -43,7 +44,7 @@ class SamplingParams:
             "stop_token_ids": _integers("stop_token_ids", self.stop_token_ids),
             "stop": _strings(self.stop),
         }
-        if isinstance(self.max_tokens, Iterable):
+        if is_list(self.max_tokens):
             clean["max_tokens"] = _integers("max_tokens", self.max_tokens, 1)
             if len(clean["max_tokens"]) != n:
                 raise RequestError(f"max_tokens has {len(clean['max_tokens'])} values, but n is {n}")
@@ -61,8 +62,8 @@ class SamplingParams:
             raise RequestError(f"temperature must be 0 or at least {LOWEST_TEMPERATURE}, not {self.temperature}")
         if clean["top_p"] == 0:
             raise RequestError("top_p must be above 0; for greedy decoding use temperature=0")
-        if clean["min_tokens"] > np.min(clean["max_tokens"]):
-            raise RequestError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
+        if clean["min_tokens"] > (least := np.min(clean["max_tokens"])):
+            raise RequestError(f"min_tokens={self.min_tokens} is above max_tokens={least}")
         for name, value in clean.items():
             object.__setattr__(self, name, value)
 
@@ -71,13 +72,15 @@ class SamplingParams:
 
 
 def _integers(name: str, values: Any, lowest: int = 0) -> tuple[int, ...]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise RequestError(f"{name} must be a list of integers, not {values!r}")
-    return tuple(integer(f"each of {name}", value, RequestError, lowest) for value in values)
+    each = f"each of {name}"
+    return tuple(
+        integer(each, value, RequestError, lowest) for value in listed(name, values, RequestError, LARGEST_SIZE)
+    )
 
 
 def _strings(stop: Any) -> tuple[str, ...]:
-    strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
-    if not all(isinstance(string, str) and string for string in strings):
-        raise RequestError(f"stop must be a string or a list of them, none of them empty, not {stop!r}")
+    strings = tuple(listed("stop", stop, RequestError, MOST_STOP_STRINGS)) if is_list(stop) else (stop,)
+    for string in strings:
+        if not isinstance(string, str) or not 0 < len(string) <= LONGEST_STOP_STRING:
+            raise RequestError(f"stop takes strings of 1 to {LONGEST_STOP_STRING} characters, not {string!r:.80}")
     return strings

@@ -1,6 +1,6 @@
 """Stop strings, found without decoding most tokens."""
 
-from functools import cached_property, lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,18 +25,18 @@ class StopStrings(NamedTuple):
 
 class StopCompiler:
     def __init__(self, tokenizer: "Tokenizer", vocab_size: int) -> None:
-        self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self.compile = lru_cache(64)(self._compile)
+        # Each token twice over, because a decoder may drop the space before a text's first token.
+        pieces = tokenizer.decode_batch([[token, token] for token in range(vocab_size)], skip_special_tokens=False)
+        self._tokenizer, self._closers = tokenizer, lru_cache(256)(partial(_holding_any, pieces))
 
-    @cached_property
-    def _pieces(self) -> list[str]:
-        """Each token twice over, because a decoder may drop the space before a text's first token."""
-        twice = [[token, token] for token in range(self._vocab_size)]
-        return self._tokenizer.decode_batch(twice, skip_special_tokens=False)
-
-    def _compile(self, strings: tuple[str, ...]) -> StopStrings:
-        endings = {string[-1] for string in strings}
+    def compile(self, strings: tuple[str, ...]) -> StopStrings:
+        """Strings that end alike share one pass over the vocabulary, and its result."""
+        endings = frozenset(string[-1] for string in strings)
         if not all(ending.isascii() for ending in endings):
-            endings.add("\N{REPLACEMENT CHARACTER}")  # what part of a character decodes to
-        closers = np.fromiter((not endings.isdisjoint(piece) for piece in self._pieces), bool)
-        return StopStrings(strings, closers, max(len(string.encode()) for string in strings) + 1, self._tokenizer)
+            endings |= {"\N{REPLACEMENT CHARACTER}"}  # what part of a character decodes to
+        window = max(len(string.encode(errors="replace")) for string in strings) + 1
+        return StopStrings(strings, self._closers(endings), window, self._tokenizer)
+
+
+def _holding_any(pieces: list[str], characters: frozenset[str]) -> NDArray[np.bool_]:
+    return np.fromiter((not characters.isdisjoint(piece) for piece in pieces), bool)

@@ -168,7 +168,6 @@ def test_prompts_in_every_form_give_the_same_samples(build):
         ([[5.5]], {}, "prompt 0 must be a flat list of integers"),
         ([[5], None], {}, "prompt 1 must be a flat list of integers"),
         ([[[5], [6, 7]]], {}, "prompt 0 must be a flat list of integers"),
-        ([[{"role": "user", "content": "hi"}]], {}, "prompt 0 must be a flat list of integers"),
         (["hello"], {}, "prompt 0 is text, but the engine has no tokenizer"),
         (None, {}, "prompts must be a list"),
         (np.ones((2, 3), int), {}, "pass attention_mask"),

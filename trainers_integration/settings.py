@@ -45,9 +45,12 @@ class StepSeeds:
     nothing added to its checkpoints, and an evaluation does not disturb training."""
 
     def __init__(self) -> None:
-        self._calls: Counter[tuple[int, bool]] = Counter()
+        self._step = -1
+        self._calls: Counter[bool] = Counter()  # in that step, to train and to evaluate
 
     def draw(self, seed: int, step: int, training: bool) -> int:
-        self._calls[step, training] += 1
-        entropy = [seed, step, int(training), self._calls[step, training]]
+        if step != self._step:
+            self._step, self._calls = step, Counter()
+        self._calls[training] += 1
+        entropy = [seed, step, int(training), self._calls[training]]
         return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> np.uint64(1))

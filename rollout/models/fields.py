@@ -1,11 +1,11 @@
 """Checked reads from a config, with errors that name the field."""
 
-import math
 from collections.abc import Mapping
-from numbers import Integral, Real
 from typing import Any
 
+from rollout.checks import is_integer, is_number
 from rollout.errors import RolloutError
+from rollout.limits import LARGEST_SIZE
 
 
 class Fields:
@@ -18,6 +18,12 @@ class Fields:
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
+    @property
+    def library(self) -> str:
+        """That wrote the config. Each keeps the others' stamps, but the Paddle libraries drop that of transformers."""
+        names = "transformers", "paddleformers", "paddlenlp"
+        return next((name for name in names if f"{name}_version" in self), names[0])
+
     def get(self, name: str, default: Any = None) -> Any:
         return self.values[name] if name in self else default
 
@@ -25,15 +31,19 @@ class Fields:
         """The first of a field's names that is there, or else the last."""
         return next((name for name in names if name in self), names[-1])
 
-    def count(self, name: str, default: int | None = None, least: int = 1) -> int:
+    def count(self, name: str, default: int | None = None, least: int = 1, most: int = LARGEST_SIZE) -> int:
         value = self.get(name, default)
-        if not _is_number(value, Integral) or value < least:
-            raise self.invalid(name, f"an integer of at least {least}")
+        if not is_integer(value) or not least <= value <= most:
+            raise self.invalid(name, f"an integer from {least} to {most}")
         return int(value)
+
+    def length(self, name: str, default: int | None = None) -> int:
+        """In positions. Nothing is allocated by it, and some configs give a huge one to mean no limit."""
+        return self.count(name, default, most=10**31)
 
     def number(self, name: str, default: float | None = None, above: float = 0) -> float:
         value = self.get(name, default)
-        if not _is_number(value, Real) or not above < value < math.inf:
+        if not is_number(value) or not value > above:
             raise self.invalid(name, f"a number above {above:g}")
         return float(value)
 
@@ -49,13 +59,15 @@ class Fields:
             raise self.invalid(name, "a mapping")
         return Fields(value, f"{self.prefix}{name}.")
 
+    def require(self, implemented: Mapping[str, Any]) -> None:
+        """Each of these fields must be absent, or have the one value that the engine implements."""
+        for name, value in implemented.items():
+            if self.get(name, value) != value:
+                raise self.unsupported(name, f"the engine implements only {value!r}")
+
     def invalid(self, name: str, expected: str) -> RolloutError:
-        found = repr(self.get(name)) if name in self else "missing"
+        found = f"{self.get(name)!r:.200}" if name in self else "missing"
         return RolloutError(f"config field {self.prefix}{name} must be {expected}, but is {found}")
 
     def unsupported(self, name: str, reason: str = "the engine does not implement it") -> RolloutError:
         return RolloutError(f"config field {self.prefix}{name}={self.get(name)!r} is not supported: {reason}")
-
-
-def _is_number(value: Any, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool)

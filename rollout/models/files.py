@@ -44,7 +44,7 @@ def read_json(path: Path) -> dict[str, Any]:
         return {}
     try:
         values = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise RolloutError(f"cannot read {path} as JSON: {error}") from error
     if not isinstance(values, dict):
         raise RolloutError(f"{path} must hold a JSON object")

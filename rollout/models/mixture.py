@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from rollout.limits import MOST_EXPERTS, MOST_EXPERTS_IN_ALL
 from rollout.models.fields import Fields
 
 
@@ -22,7 +23,7 @@ class Mixture(NamedTuple):
     image_expert_size: int = 0  # of as many experts again, which serve images only
 
 
-def qwen_mixture(fields: Fields, layers: int) -> Mixture:
+def qwen(fields: Fields, layers: int) -> Mixture:
     dense, step = fields.get("mlp_only_layers", []), fields.count("decoder_sparse_step", 1)
     if not isinstance(dense, list | tuple) or not all(isinstance(layer, int) for layer in dense):
         raise fields.invalid("mlp_only_layers", "a list of layer numbers")
@@ -31,7 +32,7 @@ def qwen_mixture(fields: Fields, layers: int) -> Mixture:
     return mixture._replace(normalize=fields.flag("norm_topk_prob"))
 
 
-def ernie_mixture(fields: Fields, layers: int) -> Mixture:
+def ernie(fields: Fields, layers: int) -> Mixture:
     first, step = fields.count("moe_layer_start_index", 1, least=0), fields.count("moe_layer_interval", 1)
     last = fields.count("moe_layer_end_index", -1, least=-1)
     sparse = (layer for layer in range(step - 1, layers, step) if first <= layer and (layer <= last or last == -1))
@@ -41,14 +42,14 @@ def ernie_mixture(fields: Fields, layers: int) -> Mixture:
     return mixture._replace(shared_size=shared_size, choice_bias=True, router_dtype="float32")
 
 
-def ernie_vl_mixture(fields: Fields, layers: int) -> Mixture:
+def ernie_vl(fields: Fields, layers: int) -> Mixture:
     """Some fields are pairs: the text experts' value, and the image experts'."""
     names = "moe_intermediate_size", "moe_num_experts", "moe_layer_start_index", "moe_layer_end_index"
     pairs = {name: value for name in names if isinstance(value := fields.get(name), list | tuple) and len(value) == 2}
     if names[0] not in pairs:
         raise fields.invalid(names[0], "[a text expert's, an image expert's]")
     halves = ({name: pair[half] for name, pair in pairs.items()} for half in range(2))
-    text, image = (ernie_mixture(Fields({**fields.values, **half}), layers) for half in halves)
+    text, image = (ernie(Fields({**fields.values, **half}), layers) for half in halves)
     if (text.experts, text.layers) != (image.experts, image.layers):
         name = names[1] if text.experts != image.experts else names[2]
         raise fields.unsupported(name, "text and images must have as many experts, in the same layers")
@@ -60,12 +61,12 @@ def ernie_vl_mixture(fields: Fields, layers: int) -> Mixture:
     return text._replace(image_expert_size=image.expert_size)
 
 
-def granite_mixture(fields: Fields, layers: int) -> Mixture:
+def granite(fields: Fields, layers: int) -> Mixture:
     """Granite takes a softmax over the chosen experts, which equals normalising their part of one over all."""
     return _mixture(fields, range(layers), "num_local_experts", "num_experts_per_tok", "intermediate_size")
 
 
-def deepseek_mixture(fields: Fields, layers: int) -> Mixture:
+def deepseek(fields: Fields, layers: int) -> Mixture:
     sparse = range(fields.count("first_k_dense_replace", least=0), layers)
     mixture = _mixture(fields, sparse, fields.first_of("num_local_experts", "n_routed_experts"), "num_experts_per_tok")
     groups, top_groups = fields.count("n_group"), fields.count("topk_group")
@@ -75,7 +76,7 @@ def deepseek_mixture(fields: Fields, layers: int) -> Mixture:
         raise fields.invalid("topk_group", f"at most n_group, {groups}, and enough for {mixture.top_k} experts")
     return mixture._replace(
         normalize=fields.flag("norm_topk_prob"),
-        shared_size=fields.count("n_shared_experts", least=0) * mixture.expert_size,
+        shared_size=fields.count("n_shared_experts", 0, least=0) * mixture.expert_size,
         choice_bias=True,
         sigmoid=True,
         groups=groups,
@@ -87,7 +88,10 @@ def deepseek_mixture(fields: Fields, layers: int) -> Mixture:
 def _mixture(
     fields: Fields, layers: Iterable[int], experts: str, top_k: str, size: str = "moe_intermediate_size"
 ) -> Mixture:
-    mixture = Mixture(frozenset(layers), fields.count(experts), fields.count(top_k), fields.count(size))
+    count = fields.count(experts, most=MOST_EXPERTS)
+    mixture = Mixture(frozenset(layers), count, fields.count(top_k), fields.count(size))
+    if count * len(mixture.layers) > MOST_EXPERTS_IN_ALL:
+        raise fields.invalid(experts, f"at most {MOST_EXPERTS_IN_ALL} over all {len(mixture.layers)} layers")
     if mixture.top_k > mixture.experts:
         raise fields.invalid(top_k, f"at most {experts}, {mixture.experts}")
     return mixture

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
+from rollout.checks import is_integer, is_list, listed
 from rollout.errors import RolloutError
+from rollout.limits import LARGEST_SIZE
 from rollout.models.config import ModelConfig, parse_config
+from rollout.models.fields import Fields
 from rollout.models.files import SMALL_FILES, WEIGHT_FILES, find_folder, read_json
 from rollout.models.tokenizer import given_tokenizer, saved_tokenizer
 from rollout_kernels.device import Device
@@ -50,7 +51,7 @@ def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[
     if eos_token_ids is None:
         generation = read_json(folder / "generation_config.json") if folder else {}
         generation_eos = getattr(generation_config, "eos_token_id", generation.get("eos_token_id"))
-        text_eos = (raw.get("text_config") or {}).get("eos_token_id")
+        text_eos = Fields(raw).section("text_config").get("eos_token_id")
         named = (raw.get("eos_token_id"), text_eos, generation_eos, tokenizer_eos)
         # A library's default end token can lie outside a small vocabulary, where it is never drawn.
         ends = [token for ids in named for token in _ids(ids, "eos_token_id") if 0 <= token < config.vocab_size]
@@ -127,7 +128,8 @@ def _read_config(model: Any, find_home: bool) -> tuple[Mapping[str, Any], Path |
 
 
 def _ids(value: Any, field: str) -> list[int]:
-    listed = list(value) if isinstance(value, Iterable) else [] if value is None else [value]
-    if not all(isinstance(token, int | np.integer) and not isinstance(token, bool) for token in listed):
-        raise RolloutError(f"{field} must be a token id or a list of them, not {value!r}")
-    return [int(token) for token in listed]
+    single = [] if value is None else [value]
+    ids = listed(field, value, RolloutError, LARGEST_SIZE) if is_list(value) else single
+    if not all(map(is_integer, ids)):
+        raise RolloutError(f"{field} must be a token id or a list of them, not {value!r:.80}")
+    return [int(token) for token in ids]

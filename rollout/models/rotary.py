@@ -27,8 +27,8 @@ def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved
     options = rope_options(config)
     kind = _kind(config, options)
     theta = _theta(config, options, default_theta)
-    rope = Rope(theta, plain_frequencies(theta, head_dim), config.count("max_position_embeddings"))
-    original = config.count(ORIGINAL_CONTEXT, options.count(ORIGINAL_CONTEXT, rope.context))
+    rope = Rope(theta, plain_frequencies(theta, head_dim), config.length("max_position_embeddings"))
+    original = config.length(ORIGINAL_CONTEXT, options.length(ORIGINAL_CONTEXT, rope.context))
     rope = SCALINGS[kind].apply(rope, options, original)
     return Rotary(rope.frequencies, rope.scale, interleaved), rope.context
 
@@ -63,7 +63,7 @@ def _kind(config: Fields, options: Fields) -> str:
         if fields.number("partial_rotary_factor", 1.0) != 1:
             raise fields.unsupported("partial_rotary_factor")
     known_to_paddlenlp = kind == "default" or _PADDLENLP_SCALINGS.get(config.get("model_type")) == kind
-    if config.get("paddlenlp_version") and not known_to_paddlenlp:
+    if config.library == "paddlenlp" and not known_to_paddlenlp:
         raise options.unsupported(field, "PaddleNLP ignores it, so its logprobs would differ from the engine's")
     return kind
 

@@ -14,13 +14,17 @@ if TYPE_CHECKING:
 def saved_tokenizer(folder: Path | None) -> "tuple[Tokenizer | None, int | None]":
     if folder is None or not (folder / "tokenizer.json").exists():
         return None, None
-    from tokenizers import Tokenizer
+    from tokenizers import AddedToken, Tokenizer
 
-    try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    except Exception as error:  # the library raises nothing narrower
-        raise RolloutError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    path = folder / "tokenizer.json"
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+        path = folder / "tokenizer_config.json"  # transformers also adds the tokens that only this file lists
+        added = {int(token): fields for token, fields in (settings.get("added_tokens_decoder") or {}).items()}
+        tokenizer.add_tokens([AddedToken(**added[i]) for i in sorted(added) if tokenizer.id_to_token(i) is None])
+    except Exception as error:  # the library raises nothing narrower
+        raise RolloutError(f"cannot read {path}: {error}") from error
     end = settings.get("eos_token")
     return _prepare(tokenizer, end.get("content") if isinstance(end, dict) else end)
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from rollout.limits import MOST_LAYERS
 from rollout.models.fields import Fields
 from rollout.models.rotary import rope_options
 
@@ -38,11 +39,10 @@ def read_vision(raw: Mapping[str, Any], head_dim: int) -> Vision:
     top = Fields(raw)
     tower = top.section("vision_config")
     rope = tower.section("rope_parameters")
-    fixed = [(tower, "hidden_act", "quick_gelu"), (tower, "temporal_merge_size", 2), (rope, "rope_type", "axial")]
-    fixed += [(top, "temporal_conv_size", 2), (top, "use_temporal_conv", True), (top, "rope_3d", True)]
-    for fields, name, value in fixed:
-        if fields.get(name, value) != value:
-            raise fields.unsupported(name)
+    merge = tower.count("spatial_merge_size", 2)
+    top.require({"spatial_conv_size": merge, "temporal_conv_size": 2, "use_temporal_conv": True, "rope_3d": True})
+    tower.require({"hidden_act": "quick_gelu", "temporal_merge_size": 2})
+    rope.require({"rope_type": "axial"})
     width, heads = tower.count("hidden_size", 1280), tower.count(tower.first_of("num_attention_heads", "num_heads"), 16)
     if width % (4 * heads):
         raise tower.invalid("hidden_size", f"a multiple of 4 times the tower's {heads} heads")
@@ -52,12 +52,12 @@ def read_vision(raw: Mapping[str, Any], head_dim: int) -> Vision:
         return top.count(name, default, least=0)
 
     return Vision(
-        depth=tower.count("depth", 32),
+        depth=tower.count("depth", 32, most=MOST_LAYERS),
         width=width,
         heads=heads,
         inner_size=tower.count("intermediate_size", inner_size),
         patch_values=tower.count("in_channels", 3) * tower.count("patch_size", 14) ** 2,
-        merge=tower.count("spatial_merge_size", 2),
+        merge=merge,
         norm_eps=tower.number("rms_norm_eps", 1e-6),
         rope_theta=rope.number("rope_theta", 10_000, above=1),
         spatial_pairs=_spatial_pairs(top.section("text_config") if "text_config" in top else top, head_dim // 2),
@@ -73,7 +73,9 @@ def _spatial_pairs(text: Fields, pairs: int) -> int:
     rope = rope_options(text)
     if rope.get(kind := rope.first_of("rope_type", "type"), "default") != "default":
         raise rope.unsupported(kind, "3D positions take the default rope only")
-    match rope.get(_SECTION, [22, 22, 20]):
+    time = text.count("freq_allocation", 20)  # PaddleFormers reads this instead of the sections
+    match rope.get(_SECTION, [(pairs - time) // 2] * 2 + [time]):
         case [int(height), int(width), int(time)] if height == width >= 0 and 0 < time == pairs - 2 * height:
+            text.require({"freq_allocation": time})
             return 2 * height
     raise rope.invalid(_SECTION, f"[height, width, time], with height equal to width and a sum of {pairs}")

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollout.checks import listed
 from rollout.errors import WeightsError
+from rollout.limits import LARGEST_SIZE
 from rollout.models.decoder import Decoder
 from rollout.models.origin import blank_token_of
 from rollout.weights.checkpoint import Stored, open_checkpoint
@@ -59,7 +61,8 @@ class WeightUpdater:
         self, source: Any, *, partial: bool, layout: str | None, ignore: Sequence[str], before_write: Callable[[], None]
     ) -> None:
         """Calls `before_write` before the first write, and maybe before others. Until then nothing is touched."""
-        options = (partial, layout, self._unused + ((ignore,) if isinstance(ignore, str) else tuple(ignore)))
+        patterns = [ignore] if isinstance(ignore, str) else listed("ignore", ignore, WeightsError, LARGEST_SIZE)
+        options = (partial, layout, (*self._unused, *patterns))
         planner = Planner(self._targets, *options)
         if is_model(source):
             _check_blank_token(blank_token_of(source), self._blank_token)
