@@ -31,8 +31,10 @@ test-plugin: .venv-torch/ready
 		-k 'not (long_prompts or smollm2 or preemption or test_generate.py or test_turns.py or test_transfer.py or killing)'
 
 # With the Paddle that $(PYTHON) has, whose environment is left as it is: make conformance DEVICE=xpu:0
+# Its pytest plug-ins stay unloaded, because .venv-conformance may hide the packages that they belong to.
 conformance: .venv-conformance/ready
-	PYTHONPATH=kernels:.venv-conformance $(PYTHON) -m pytest -q --device "$(or $(DEVICE),$(error set DEVICE, as in xpu:0))"
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=kernels:.venv-conformance \
+		$(PYTHON) -m pytest -q --device "$(or $(DEVICE),$(error set DEVICE, as in xpu:0))"
 
 test-paddlenlp: .venv-paddlenlp/ready
 	.venv-paddlenlp/bin/python -m pytest -q tests/paddlenlp
@@ -65,8 +67,9 @@ lint: .venv-torch/ready
 	$(@D)/bin/python $(INSTALL) triton==3.6.0
 	touch $@
 
+# Some files of the suite also test the cuda backend, and import Triton for that.
 .venv-conformance/ready: setup.cfg Makefile
-	$(PYTHON) $(INSTALL) --upgrade --target $(@D) . $(ORACLE)
+	$(PYTHON) $(INSTALL) --upgrade --target $(@D) . $(ORACLE) triton
 	touch $@
 
 .venv-wheel/ready: setup.cfg Makefile
