@@ -76,16 +76,20 @@ def measure(model: Any, images: int, n: int, tokens: int) -> None:
     uneven = np.clip(tokens / 4 * np.exp(spread), 1, tokens).astype(int)
 
     print(f"start-up: {phase(engine, model, prompts, np.ones_like(equal))[1]:.1f} s", flush=True)
-    samples, equal_seconds, with_images = phase(engine, model, prompts, equal)
-    prefill = engine.stats()["prefill_seconds"]
-    plain, _, text_only = phase(engine, model, texts, equal)
-    uneven_seconds = phase(engine, model, prompts, uneven)[1]
-    print(f"engine: {equal_seconds:.3f} s (prefill {prefill:.3f}); log-normal lengths: {uneven_seconds:.3f} s")
-    print(f"decode: {with_images:.0f} tokens/s, text only {text_only:.0f}: {with_images / text_only:.3f} times")
-    few = slice(0, 4 * n, n)
+    few, short = slice(0, 4 * n, n), np.minimum(equal, 64)
+    samples, plain = (phase(engine, model, given, short)[0] for given in (prompts, texts))
     gaps = mean_gap(model, samples[few]), mean_gap(model, plain[few]), mean_gap(model, samples[few], negate_pixels=True)
     print("mean logprob gap: {:.4f}; text only {:.4f}; against other pixels {:.4f}".format(*gaps), flush=True)
 
+    for layer in model.model.language_model.layers:  # or all samples of random images would choose the same few experts
+        layer.self_attn.o_proj.weight.data *= 0.01
+    _, equal_seconds, with_images = phase(engine, model, prompts, equal)
+    prefill = engine.stats()["prefill_seconds"]
+    text_only, uneven_seconds = phase(engine, model, texts, equal)[2], phase(engine, model, prompts, uneven)[1]
+    print(f"engine: {equal_seconds:.3f} s (prefill {prefill:.3f}); log-normal lengths: {uneven_seconds:.3f} s")
+    print(f"decode: {with_images:.0f} tokens/s, text only {text_only:.0f}: {with_images / text_only:.3f} times")
+
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for every length, which would slow transformers
     transformers_seconds(model, samples[few], 2, 3)
     theirs = transformers_seconds(model, samples[::n], n, tokens)
     print(f"transformers: {theirs:.2f} s, which is {theirs / equal_seconds:.1f} times as long")
@@ -99,7 +103,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, default=8, help="of the tower's 32")
     parser.add_argument("--images", type=int, default=32)
     parser.add_argument("--samples", type=int, default=8, help="for each image")
-    parser.add_argument("--tokens", type=int, default=256, help="in a sample; log-normal lengths go up to this")
+    parser.add_argument("--tokens", type=int, default=128, help="in a sample; log-normal lengths go up to this")
     args = parser.parse_args()
     config = Ernie4_5_VLMoeConfig(text_config={"num_hidden_layers": args.layers}, vision_config={"depth": args.blocks})
     torch.manual_seed(0)

@@ -57,7 +57,7 @@ class Quantised(NamedTuple):
     @classmethod
     def take(cls, layout: Layout, *shapes: tuple[int, int]) -> "Quantised":
         """With room for any one of the shapes."""
-        blocks = max(rows * -(-width // FP8_BLOCK) for rows, width in shapes)
+        blocks = max(round_up(rows, 256) * -(-width // FP8_BLOCK) for rows, width in shapes)
         return cls(layout.take(FP8, blocks, FP8_BLOCK), layout.take("float32", blocks))
 
 

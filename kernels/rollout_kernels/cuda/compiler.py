@@ -42,5 +42,5 @@ def compile_launch(launch: Launch, chip: Chip) -> CompiledKernel:
     return triton.compile(
         (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, aligned),
         target=GPUTarget("cuda", chip.capability, 32),
-        options={"num_warps": launch.warps, "num_stages": launch.stages},
+        options={"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True},
     )

@@ -14,6 +14,8 @@ from rollout_kernels.cuda.tuning import ROW_TILES, SKINNY_ROWS, ProductTile, Tun
 from rollout_kernels.frameworks.views import FP8
 from rollout_kernels.model import FP8_BLOCK, Linear, Weight
 
+BLAS_ROWS = 64  # in FP8 cuBLAS needs a multiple of 4, and picks better tiles for one of these
+
 
 class Projected(NamedTuple):
     """A product whose partial sums and bias are left for the kernel that reads it to add up."""
@@ -63,7 +65,7 @@ class Products:
 
     def in_fp8(self, space: Quantised, count: int) -> tuple[Pointer, Pointer, int]:
         """Values, scales, and the stride of a row's scales."""
-        return *space, round_up(count, 4) if self.tuning.lays_scales_for_blas(count) else 1
+        return *space, round_up(count, BLAS_ROWS) if self.tuning.lays_scales_for_blas(count) else 1
 
     def operands(self, inputs: Pointer, weight: Weight, count: int) -> tuple[Any, ...]:
         """The inputs with their scales and stride, and the weight with its scales."""

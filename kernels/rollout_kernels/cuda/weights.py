@@ -22,7 +22,6 @@ STAGING_BYTES = 256 << 20  # at a time, unless one tensor is larger
 _TILES = {"columns": (16, 512), "rows": (64, 128), None: (32, 64)}
 _ADAPTED_TILE = (64, 128)
 _RANK_STEP = 32
-_WARPS = 8
 _NO_FACTORS = (0,) * (2 * MATRIX_WIDTH.value + 1)
 # By the weight's dtype. Float32 factors are split in two for the tensor cores, which keeps the product about 8 bits
 # finer than the weight. Without them a rank of 64 would take longer than the copy.
@@ -141,9 +140,10 @@ class WeightWriter:
                 "RANK_STEPS": -(-kind.rank // _RANK_STEP),
                 "STAGES": 1 if copies[0].verify else _stages(kind, self._runtime.chip.shared_memory),
             }
+            warps = 4 if kind.factors and not kind.scale_rows else 8
             program.append(
                 launch(
-                    copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=_WARPS, **constants
+                    copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=warps, **constants
                 )
             )
         self._memory.require(self.tables, layout.size, "the tables of the weight copy")
