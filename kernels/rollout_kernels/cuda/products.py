@@ -14,7 +14,7 @@ from rollout_kernels.cuda.tuning import ROW_TILES, SKINNY_ROWS, ProductTile, Tun
 from rollout_kernels.frameworks.views import FP8
 from rollout_kernels.model import FP8_BLOCK, Linear, Weight
 
-BLAS_ROWS = 64  # in FP8 cuBLAS needs a multiple of 4, and picks better tiles for one of these
+BLAS_ROWS = 128  # in FP8 cuBLAS needs a multiple of 4, and picks better tiles for one of these
 
 
 class Projected(NamedTuple):

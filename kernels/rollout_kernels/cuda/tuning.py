@@ -107,8 +107,6 @@ class Tuning:
 
     def partial_attention(self, rows: int) -> AttentionTile:
         """A tall tile reads a group's prompt once, but takes longer to get going."""
-        if self.hopper_attention:  # its partial results are large, so one wave of them
-            return self._attention(64, 64, 8, 1)._replace(items=cdiv(self.chip.multiprocessors, self.groups))
         if rows * self.ratio <= 32:
             return self._attention(16, 64, warps=4, stages=3)
         return self._attention(64, 32, warps=4, stages=4)

@@ -43,25 +43,6 @@ def _fetch(latents: gl.tensor, rotated: gl.tensor, starts: gl.tensor, wanted: gl
 
 
 @gluon.jit
-def _start_scores(query: gl.tuple, latents: gl.tensor, rotated: gl.tensor) -> gl.tensor:
-    """Once all that was fetched has arrived."""
-    async_copy.wait_group(0)
-    hopper.fence_async_shared()
-    barrier()
-    scores = gl.zeros([TILE, TILE], gl.float32, SCORES)
-    scores = hopper.warpgroup_mma(query[0], latents.permute((1, 0)), scores, use_acc=False, is_async=True)
-    return hopper.warpgroup_mma(query[1], rotated.permute((1, 0)), scores, is_async=True)
-
-
-@gluon.jit
-def _fetch_slots(keys: gl.tuple, buffer: gl.tensor, found: gl.tuple, first: gl.tensor) -> None:
-    latents, rotated, cache, end, gap = keys
-    offset = gl.arange(0, TILE, gl.SliceLayout(1, LOADS))
-    places = cache + slot_places(found, offset, 1, latents.shape[2], rotated.shape[2])
-    _fetch(latents.index(buffer), rotated.index(buffer), places, is_written(first + offset, end, gap))
-
-
-@gluon.jit
 def _attend_item(
     item: gl.tensor,
     queries: gl.tensor,
@@ -76,50 +57,56 @@ def _attend_item(
 ) -> gl.tuple:
     """Each row's highest exponent, its mass, and its sum of weighted values."""
     TYPE: gl.constexpr = cache.dtype.element_ty
-    query = (
-        gl.allocate_shared_memory(TYPE, [TILE, DIM], SHARED),
-        gl.allocate_shared_memory(TYPE, [TILE, ROTATED], SHARED),
-    )
+    query = gl.allocate_shared_memory(TYPE, [TILE, DIM], SHARED)
+    rotated_query = gl.allocate_shared_memory(TYPE, [TILE, ROTATED], SHARED)
     latents = gl.allocate_shared_memory(TYPE, [2, TILE, DIM], SHARED)
     rotated = gl.allocate_shared_memory(TYPE, [2, TILE, ROTATED], SHARED)
     chances = gl.allocate_shared_memory(TYPE, [TILE, TILE], SHARED)
 
     start, end, gap = gl.load(item + 3), gl.load(item + 4), gl.load(item + 5)
-    keys, pages = (latents, rotated, cache, end, gap), page_table + gl.load(item + 2).to(gl.int64) * max_pages
+    pages = page_table + gl.load(item + 2).to(gl.int64) * max_pages
+    offset = gl.arange(0, TILE, gl.SliceLayout(1, LOADS))
     row, head, used = _rows(item, HEADS, GROUPS, LOADS)
-    _fetch(query[0], query[1], queries + (row * HEADS + head) * (DIM + ROTATED), used)
-    _fetch_slots(keys, 0, look_up(pages, start, end, TILE), start)
+    _fetch(query, rotated_query, queries + (row * HEADS + head) * (DIM + ROTATED), used)
+    places = slot_places(look_up(pages, start, end, TILE), offset, GROUPS, DIM, ROTATED)
+    _fetch(latents.index(0), rotated.index(0), cache + places, is_written(start + offset, end, gap))
     upcoming = look_up(pages, start + TILE, end, TILE)
-    scoring = _start_scores(query, latents.index(0), rotated.index(0))
-    _fetch_slots(keys, 1, upcoming, start + TILE)
-    scores = hopper.warpgroup_mma_wait(0, [scoring])
 
     last_visible = _rows(item, HEADS, GROUPS, SCORES)[0] + end - gl.load(item) - gl.load(item + 1)
     highest = gl.full([TILE], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
-    masses, total = gl.zeros_like(scores), gl.zeros([TILE, DIM], gl.float32, RESULTS)
+    masses, total = gl.zeros([TILE, TILE], gl.float32, SCORES), gl.zeros([TILE, DIM], gl.float32, RESULTS)
     for first in range(start, end, TILE):
-        now, upcoming = (first - start) // TILE % 2, look_up(pages, first + 2 * TILE, end, TILE)
+        now = (first - start) // TILE % 2
+        async_copy.wait_group(0)
+        hopper.fence_async_shared()
+        barrier()
+        scores = gl.zeros_like(masses)
+        scores = hopper.warpgroup_mma(query, latents.index(now).permute((1, 0)), scores, use_acc=False, is_async=True)
+        scores = hopper.warpgroup_mma(rotated_query, rotated.index(now).permute((1, 0)), scores, is_async=True)
+        places = slot_places(upcoming, offset, GROUPS, DIM, ROTATED)
+        _fetch(
+            latents.index(1 - now), rotated.index(1 - now), cache + places, is_written(first + TILE + offset, end, gap)
+        )
+        upcoming = look_up(pages, first + 2 * TILE, end, TILE)
+
         slot = first + gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
         visible = is_written(slot, end, gap)[None, :]
         if CAUSAL:
             visible &= slot[None, :] <= last_visible[:, None]
-        highest, weights, decay = softmax_step(highest, gl.where(visible, scores, float("-inf")), DIM)
+        scores = gl.where(visible, hopper.warpgroup_mma_wait(0, [scores]), float("-inf"))
+        highest, weights, decay = softmax_step(highest, scores, DIM)
         masses = masses * decay[:, None] + weights
         chances.store(weights.to(TYPE))
         total *= _for_results(decay)[:, None]
         hopper.fence_async_shared()
         barrier()
-        # Both products are waited for within the turn, or the assembler would wait after each instruction.
-        summing = hopper.warpgroup_mma(chances, latents.index(now), total, is_async=True)
-        scoring = _start_scores(query, latents.index(1 - now), rotated.index(1 - now))
-        total = hopper.warpgroup_mma_wait(2, [summing])
-        barrier()
-        _fetch_slots(keys, now, upcoming, first + 2 * TILE)
-        scores = hopper.warpgroup_mma_wait(0, [scoring])
+        total = hopper.warpgroup_mma(chances, latents.index(now), total)
     async_copy.wait_group(0)
     barrier()
-    for buffer in gl.static_range(5):
-        (query[0], query[1], latents, rotated, chances)[buffer]._keep_alive()
+    latents._keep_alive()  # or the compiler would reuse them while the last fetch is under way
+    rotated._keep_alive()
+    query._keep_alive()
+    rotated_query._keep_alive()
     return _for_results(highest), _for_results(gl.sum(masses, 1)), total
 
 
