@@ -3,8 +3,8 @@
 import functools
 import os
 import secrets
-import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,16 +16,17 @@ from rollout.disaggregation.protocol import Identity, fixed_identity
 from rollout.disaggregation.scheduler import SplitScheduler
 from rollout.disaggregation.server import PrefillServer, Served
 from rollout.errors import DeviceMemoryError, PeerError, RolloutError, WeightsError
+from rollout.guard import Guard, guarded
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
 from rollout.parallel.solo import SLEEP, Duties
 from rollout.parallel.start import join
 from rollout.placement import place
 from rollout.requests import Requests
-from rollout.results import Rollouts, Sample
+from rollout.results import Rollouts
 from rollout.sampling import SamplingParams
 from rollout.scheduling.scheduler import Scheduler
-from rollout.session import Session
+from rollout.session import Session, in_order
 from rollout.stats import Stats
 from rollout.weights.updater import WeightUpdater
 from rollout.weights.wire import Endpoint, Key
@@ -75,7 +76,8 @@ class RolloutEngine:
         self._in_phase = self._has_workspace = self._closed = False
         self._fingerprint: str | None = None  # of the weights, once a peer has needed it
         self._server: PrefillServer | None = None
-        self._starting_or_closing = threading.RLock()
+        self._guard = Guard()
+        me = weakref.proxy(self)  # for its parts, so that dropping the engine frees them at once
         with team.starting():
             origin = read_model(model, tokenizer, eos_token_ids)
             config = origin.config
@@ -106,11 +108,17 @@ class RolloutEngine:
             self._fixed_identity = functools.cache(functools.partial(fixed_identity, config, spec, self.backend))
             self._clients = [PrefillClient(endpoint, spec, self._transport()) for endpoint in endpoints]
             parts = self._backend, spec, self._stats, team
-            scheduler = SplitScheduler(*parts, self._clients, self._identity) if endpoints else Scheduler(*parts)
-            self._scheduler = scheduler
+            self._scheduler = (
+                SplitScheduler(*parts, self._clients, lambda: me._identity()) if endpoints else Scheduler(*parts)
+            )
             settings = {"model": config, "backend": self.backend, "dtype": self.dtype, "quantization": quantization}
             settings |= {name: getattr(requests, name) for name in ("vocab_limit", "max_model_len", "eos_token_ids")}
-            duties = Duties(self._wake, scheduler.serve, scheduler.drain, self._release)
+            duties = Duties(
+                wake=lambda: me._wake(),
+                serve=lambda vote: me._scheduler.serve(vote),
+                drain=lambda: me._scheduler.drain(),
+                reset=lambda: me._release(),
+            )
             requests.seed = team.start(duties, settings, requests.seed)
 
     @classmethod
@@ -142,6 +150,7 @@ class RolloutEngine:
     def dtype(self) -> str:
         return self._placement.dtype
 
+    @guarded("update_weights")
     def update_weights(
         self,
         source: Any,
@@ -156,6 +165,144 @@ class RolloutEngine:
         Samples under way go on under the new weights. A wrong name or shape in a source that can be inspected leaves
         the old version serving; any later failure leaves the engine without weights.
         """
+        return self._update(source, version, partial, layout, ignore)
+
+    def generate(
+        self,
+        prompts: Any,
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        attention_mask: Any = None,
+        tags: Sequence[Any] | None = None,
+    ) -> Rollouts:
+        """Sample for each prompt: token ids, text (no special tokens are added), or a `Sample` to go on with.
+
+        Returns the samples prompt by prompt, each prompt's `n` adjacent.
+        """
+        from tqdm import tqdm
+
+        self._check_weights()
+        samples, session, can_go_on = [], self.session(), False
+        try:
+            with session:
+                session.submit(prompts, params, attention_mask=attention_mask, tags=tags)
+                try:
+                    for sample in tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None):
+                        samples.append(sample)
+                except (PeerError, WeightsError) as error:
+                    if self._clients:
+                        error.samples, can_go_on = in_order([*samples, *session.abort()]), True
+                    raise
+        except BaseException:
+            if not can_go_on:
+                session._uncount()  # or a rank whose own prompts were accepted would be one ahead
+            raise
+        return in_order(samples)
+
+    @guarded("session")
+    def session(self) -> Session:
+        """A context manager in which prompts are submitted at any time. Leaving it drops what is still pending."""
+        self._check_open()
+        self._team.meet("the start of a session")
+        advance = functools.partial(self._advance, self._scheduler.step)
+        return Session(self._requests, self._scheduler, self._team, self._guard, advance, self._idle)
+
+    @guarded("sleep")
+    def sleep(self, keep_weights: bool = False) -> None:
+        """Give the device's memory back. Samples under way are suspended whole."""
+        self._sleep(keep_weights)
+
+    @contextmanager
+    def generating(self, source: Any, **options: Any) -> Iterator["RolloutEngine"]:
+        """`update_weights(source, **options)` on entry, `sleep()` on any exit."""
+        try:
+            self.update_weights(source, **options)
+            del source
+            yield self
+        finally:
+            self.sleep()
+
+    def serve_prefill(
+        self,
+        address: str,
+        *,
+        keep_weights: bool = True,
+        partial: bool = False,
+        layout: str | None = None,
+        ignore: Sequence[str] = (),
+    ) -> None:
+        """Prefill for engines built with `prefill=address`, until `close` is called from a thread or signal handler.
+
+        Calls `sleep(keep_weights)` once they all sleep. What `send_weights(source, address)` sends goes to
+        `update_weights`, with the other options.
+        """
+        server = None
+
+        def start() -> None:
+            nonlocal server
+            self._check_open()
+            _check_alone("serve_prefill", self._team.ranks.tensor.size, self._team.ranks.expert.size)
+            if self._clients:
+                raise RolloutError("an engine that was built with prefill= cannot serve_prefill")
+            self._scheduler.suspend()  # the cache is the server's from here on
+            served = Served(
+                self._spec,
+                self._requests.vision,
+                self._transport(),
+                self._identity,
+                functools.partial(Prefiller, self._backend, self._spec, self._stats),
+                self._advance,
+                lambda source: self._update(source, None, partial, layout, ignore),
+                functools.partial(self._sleep, keep_weights),
+            )
+            server = PrefillServer(self._endpoint(address), served)
+            self._server, self._guard.serving = server, True
+
+        try:
+            self._guard.run("serve_prefill", start)
+            assert server
+            server.run(then=self._close)
+        finally:
+            if server:
+                self._server, self._guard.serving = None, False
+
+    def memory(self) -> Memory:
+        return self._backend.memory()
+
+    def stats(self) -> dict[str, Any]:
+        """Figures for the last phase, which began with `update_weights`, or with generating after `sleep`."""
+        self._note_peak()
+        figures: dict[str, Any] = self._stats.as_dict()
+        if self._team.ranks.expert.size > 1:
+            figures |= self._stats.steps()
+        if self._backend.exchange:
+            figures["expert_exchange"] = self._backend.exchange
+        return figures
+
+    def state_dict(self) -> dict[str, int]:
+        """What a restarted run needs so as not to replay its random numbers. JSON values."""
+        return {"format": STATE_FORMAT, "seed": self.seed, "calls": self._requests.calls, "version": self.version}
+
+    @guarded("load_state_dict")
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
+            raise RolloutError(f"expected a state_dict() of format {STATE_FORMAT}, not {state!r:.200}")
+        seed, calls, version = (integer(key, state.get(key), RolloutError) for key in ("seed", "calls", "version"))
+        self._requests.seed, self._requests.calls, self._scheduler.version = seed, calls, version
+
+    def close(self) -> None:
+        """Free everything, graphs included. The engine cannot be used again."""
+        if self._guard.forked:
+            return  # nothing here is this process's
+        with self._guard.lock:
+            if server := self._server:
+                server.stop()  # its thread closes the engine, once it has left its step
+            else:
+                self._guard.run("close", self._close)
+
+    def _update(
+        self, source: Any, version: int | None, partial: bool, layout: str | None, ignore: Sequence[str]
+    ) -> int:
         self._check_open()
         self._team.meet("update_weights()")
         start = time.perf_counter()
@@ -189,46 +336,7 @@ class RolloutEngine:
         self._in_phase = True
         return version
 
-    def generate(
-        self,
-        prompts: Any,
-        params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
-        attention_mask: Any = None,
-        tags: Sequence[Any] | None = None,
-    ) -> Rollouts:
-        """Sample for each prompt: token ids, text (no special tokens are added), or a `Sample` to go on with.
-
-        Returns the samples prompt by prompt, each prompt's `n` adjacent.
-        """
-        from tqdm import tqdm
-
-        self._check_weights()
-        calls, samples = self._requests.calls, []
-        try:
-            with self.session() as session:
-                session.submit(prompts, params, attention_mask=attention_mask, tags=tags)
-                try:
-                    for sample in tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None):
-                        samples.append(sample)
-                except (PeerError, WeightsError) as error:
-                    if self._clients:  # the samples can go on, so their random numbers stay used
-                        error.samples, calls = _in_order([*samples, *session.abort()]), self._requests.calls
-                    raise
-        except BaseException:
-            self._requests.calls = calls  # or a rank whose own prompts were accepted would be one ahead
-            raise
-        return _in_order(samples)
-
-    def session(self) -> Session:
-        """A context manager in which prompts are submitted at any time. Leaving it drops what is still pending."""
-        self._check_open()
-        self._team.meet("the start of a session")
-        advance = functools.partial(self._advance, self._scheduler.step)
-        return Session(self._requests, self._scheduler, self._team, advance, self._idle)
-
-    def sleep(self, keep_weights: bool = False) -> None:
-        """Give the device's memory back. Samples under way are suspended whole."""
+    def _sleep(self, keep_weights: bool) -> None:
         start = time.perf_counter()
         with self._team.unwinding(SLEEP):
             try:
@@ -242,90 +350,11 @@ class RolloutEngine:
             client.end_phase()
         self._stats.sleep_seconds += time.perf_counter() - start
 
-    @contextmanager
-    def generating(self, source: Any, **options: Any) -> Iterator["RolloutEngine"]:
-        """`update_weights(source, **options)` on entry, `sleep()` on any exit."""
-        try:
-            self.update_weights(source, **options)
-            del source
-            yield self
-        finally:
-            self.sleep()
-
-    def serve_prefill(
-        self,
-        address: str,
-        *,
-        keep_weights: bool = True,
-        partial: bool = False,
-        layout: str | None = None,
-        ignore: Sequence[str] = (),
-    ) -> None:
-        """Prefill for engines built with `prefill=address`, until `close` is called from a thread or signal handler.
-
-        Calls `sleep(keep_weights)` once they all sleep. What `send_weights(source, address)` sends goes to
-        `update_weights`, with the other options.
-        """
-        with self._starting_or_closing:
-            self._check_open()
-            _check_alone("serve_prefill", self._team.ranks.tensor.size, self._team.ranks.expert.size)
-            if self._clients or self._server:
-                raise RolloutError("an engine that was built with prefill=, or is serving, cannot serve_prefill")
-            self._scheduler.suspend()  # the cache is the server's from here on
-            served = Served(
-                self._spec,
-                self._requests.vision,
-                self._transport(),
-                self._identity,
-                functools.partial(Prefiller, self._backend, self._spec, self._stats),
-                self._advance,
-                functools.partial(self.update_weights, partial=partial, layout=layout, ignore=ignore),
-                functools.partial(self.sleep, keep_weights),
-            )
-            self._server = server = PrefillServer(self._endpoint(address), served)
-        if self._closed:  # by a signal handler, just now
-            server.stop()
-        try:
-            server.run(then=self._close)
-        finally:
-            self._server = None
-
-    def memory(self) -> Memory:
-        return self._backend.memory()
-
-    def stats(self) -> dict[str, Any]:
-        """Figures for the last phase, which began with `update_weights`, or with generating after `sleep`."""
-        self._note_peak()
-        figures: dict[str, Any] = self._stats.as_dict()
-        if self._team.ranks.expert.size > 1:
-            figures |= self._stats.steps()
-        if self._backend.exchange:
-            figures["expert_exchange"] = self._backend.exchange
-        return figures
-
-    def state_dict(self) -> dict[str, int]:
-        """What a restarted run needs so as not to replay its random numbers. JSON values."""
-        return {"format": STATE_FORMAT, "seed": self.seed, "calls": self._requests.calls, "version": self.version}
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        if not isinstance(state, Mapping) or state.get("format") != STATE_FORMAT:
-            raise RolloutError(f"expected a state_dict() of format {STATE_FORMAT}, not {state!r:.200}")
-        seed, calls, version = (integer(key, state.get(key), RolloutError) for key in ("seed", "calls", "version"))
-        self._requests.seed, self._requests.calls, self._scheduler.version = seed, calls, version
-
-    def close(self) -> None:
-        """Free everything, graphs included. The engine cannot be used again."""
-        with self._starting_or_closing:
-            if server := self._server:
-                server.stop()  # its thread closes the engine, once it has left its step
-            else:
-                self._close()
-
     def _close(self) -> None:
         if self._closed:
             return
         try:
-            self.sleep()
+            self._sleep(keep_weights=False)
         finally:
             self._closed = True
             try:
@@ -390,10 +419,6 @@ class RolloutEngine:
         self._check_open()
         if self._without_weights:
             raise WeightsError(f"the engine has no weights ({self._without_weights}): call update_weights")
-
-
-def _in_order(samples: list[Sample]) -> Rollouts:
-    return Rollouts(sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index)))
 
 
 def _addresses(prefill: Any) -> Sequence[Any]:

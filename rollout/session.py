@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rollout.errors import RequestError, RolloutError
+from rollout.guard import Guard, guarded
 from rollout.parallel.solo import LEAVE, Solo
 from rollout.requests import Requests
 from rollout.results import Rollouts, Sample
@@ -22,23 +23,27 @@ class Session:
         requests: Requests,
         scheduler: Scheduler,
         team: Solo,
+        guard: Guard,
         advance: Callable[[], None],
         idle: Callable[[], None],
     ) -> None:
         self._requests = requests
         self._scheduler = scheduler
         self._team = team
+        self._guard = guard
         self._advance = advance
         self._idle = idle
-        self._ended: deque[Job] = deque()
-        self._pending = 0
+        self._pending: dict[Job, None] = {}  # in order of arrival
+        self._ended: deque[Job] = deque()  # those that are no longer pending are skipped
+        self._counted = 0, 0  # the engine's count of calls, before and after the last `submit`
         self._open = True
 
     @property
     def pending(self) -> int:
         """Samples submitted and not yet delivered."""
-        return self._pending
+        return len(self._pending)
 
+    @guarded("submit")
     def submit(
         self,
         prompts: Any,
@@ -51,70 +56,90 @@ class Session:
         if not self._open:
             raise RolloutError("the session has ended")
         jobs = self._team.same_jobs(lambda: self._requests.jobs(prompts, params, attention_mask, tags, self._ended))
+        before = self._requests.calls
         self._requests.count_call(jobs)
-        self._scheduler.add([job for job in jobs if not job.finish_reason])
-        self._ended.extend(job for job in jobs if job.finish_reason)
-        self._pending += len(jobs)
+        self._counted = before, self._requests.calls
+        self._scheduler.add(jobs)
+        self._pending.update(dict.fromkeys(jobs))
 
+    @guarded("poll")
     def poll(self) -> list[Sample]:
         """Advance one step and return the samples that have finished, often none."""
-        if self._pending > len(self._ended):
+        if len(self._pending) > len(self._finished()):
             self._advance()
         elif self._open:
             self._idle()
-        self._raise_if_broken()
-        return [self._deliver(self._ended.popleft()) for _ in range(len(self._ended))]
+        return self._deliver(self._sound(self._finished()))
 
     def __iter__(self) -> Iterator[Sample]:
         """Samples as they finish, until none is pending."""
         while self._pending:
-            if not self._ended:
-                self._advance()
-            elif self._ended[0].finish_reason == "broken":
-                self._raise_if_broken()
-            else:
-                yield self._deliver(self._ended.popleft())
+            yield from self._next()
 
+    @guarded("abort")
     def abort(self, tags: Iterable[Any] | None = None) -> Rollouts:
         """Return the pending samples with these tags, or all of them, finished or not. The session stays open."""
         if isinstance(tags, str) or not isinstance(tags, Iterable | None):
             raise RequestError(f"tags must be a list of tags, not {tags!r}")
         chosen = None if tags is None else list(tags)
         with self._team.all_or_none():
-            jobs = self._withdraw(lambda job: chosen is None or job.group.tag in chosen)
-        jobs.sort(key=lambda job: (job.group.prompt_index, job.sample_index))
-        return Rollouts(self._deliver(job) for job in jobs)
+            jobs = [job for job in self._pending if chosen is None or job.group.tag in chosen]
+            self._scheduler.abort(set(jobs))
+        for job in jobs:
+            if job.finish_reason == "broken":  # the tokens before the fault are sound
+                job.finish_reason = "abort"
+        return in_order(self._deliver(jobs))
 
     def __enter__(self) -> "Session":
         return self
 
+    @guarded("session")
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
-        self._open = False
+        jobs, self._pending, self._open = set(self._pending), {}, False
         with self._team.unwinding(LEAVE, None if isinstance(error, GeneratorExit) else error):
-            if self._pending:
-                self._pending = 0
-                self._withdraw(lambda _: True)
-
-    def _withdraw(self, wanted: Callable[[Job], bool]) -> list[Job]:
-        jobs = self._scheduler.withdraw(lambda job: job.group.outbox is self._ended and wanted(job))
-        ended = list(self._ended)
+            if jobs:
+                self._scheduler.drop(jobs)
         self._ended.clear()
-        for job in ended:
-            (jobs if wanted(job) else self._ended).append(job)
-        return jobs
 
-    def _deliver(self, job: Job) -> Sample:
-        self._pending -= 1
-        if job.finish_reason == "broken":  # only `abort` gets here: the tokens before the fault are sound
-            job.finish_reason = None
-        return to_sample(job, self._requests.tokenizer)
+    def _uncount(self) -> None:
+        """Give the last `submit`'s random numbers back, unless later ones have been used."""
+        with self._guard.lock:
+            if self._requests.calls == self._counted[1]:
+                self._requests.calls = self._counted[0]
 
-    def _raise_if_broken(self) -> None:
-        for job in self._ended:
+    @guarded("next")
+    def _next(self) -> list[Sample]:
+        self._skip_delivered()
+        if self._ended:
+            return self._deliver(self._sound([self._ended[0]]))
+        if self._pending:
+            self._advance()
+        return []
+
+    def _finished(self) -> list[Job]:
+        self._skip_delivered()
+        return [job for job in dict.fromkeys(self._ended) if job in self._pending]
+
+    def _skip_delivered(self) -> None:
+        while self._ended and self._ended[0] not in self._pending:
+            self._ended.popleft()
+
+    def _deliver(self, jobs: list[Job]) -> list[Sample]:
+        samples = [to_sample(job, self._requests.tokenizer) for job in jobs]
+        for job in jobs:  # last, so that Ctrl-C in the slow part loses none
+            del self._pending[job]
+        return samples
+
+    def _sound(self, jobs: list[Job]) -> list[Job]:
+        for job in jobs:
             if job.finish_reason == "broken":
-                self._ended.remove(job)
-                self._pending -= 1
+                del self._pending[job]
                 raise RolloutError(
                     f"the logits for token {len(job.tokens)} of prompt {job.group.prompt_index}, sample "
                     f"{job.sample_index} are not finite: the activations overflow the engine's dtype"
                 )
+        return jobs
+
+
+def in_order(samples: Iterable[Sample]) -> Rollouts:
+    return Rollouts(sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index)))

@@ -69,7 +69,7 @@ class HostRuntime:
 
     def unmap(self, address, size):
         assert self._active
-        assert self.mapped.pop(address) == size
+        assert self.mapped.pop(address, size) == size
         assert _libc.madvise(address, size, mmap.MADV_DONTNEED) == 0
         assert _libc.mprotect(address, size, 0) == 0
 

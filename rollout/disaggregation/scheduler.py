@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -49,16 +49,13 @@ class SplitScheduler(Scheduler):
         self._clients, self._identity = clients, identity
         super().__init__(backend, spec, stats, lockstep)
 
-    def withdraw(self, wanted: Callable[[Job], bool]) -> list[Job]:
+    def _settle(self, jobs: Collection[Job]) -> None:
         try:
-            while any(wanted(self._seats.jobs[seat]) for seat in self._ordered()):
+            while any(self._seats.jobs[seat] in jobs for seat in self._ordered()):
                 self._start_next_order()
         except (PeerError, WeightsError):  # the next step will meet it again
-            self.suspend()
-        except BaseException:
-            self.forget_cache()
-            raise
-        return super().withdraw(wanted)
+            self._suspend()
+        super()._settle(jobs)
 
     def _start_afresh(self) -> None:
         for client in self._clients:
@@ -71,7 +68,7 @@ class SplitScheduler(Scheduler):
         try:
             super()._step()
         except (PeerError, WeightsError):
-            self.suspend()  # all that was drawn here is sound
+            self._suspend()  # all that was drawn here is sound
             raise
 
     def _admit(self) -> None:

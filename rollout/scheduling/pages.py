@@ -95,8 +95,9 @@ class PagePool:
     def park(self, key: int, parked: Parked) -> None:
         if key in self._parked:
             self.give_back(self._unpark(key).pages)
-        self._parked[key] = parked
-        self._parked_pages += len(parked.pages)
+        if parked.pages:  # or nothing would ever evict it
+            self._parked[key] = parked
+            self._parked_pages += len(parked.pages)
 
     def claim(self, key: int, root: int, token_ids: Ints) -> Parked | None:
         """What was parked for a sample, if these tokens go on from it. Its pages are then the caller's."""

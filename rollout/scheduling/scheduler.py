@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 from rollout.errors import DeviceMemoryError
@@ -36,7 +37,10 @@ class Uncached(NamedTuple):
 
 
 class Scheduler:
-    """Plans step t from the results of step t - lag - 1 exactly, so that batches never depend on timing."""
+    """Plans step t from the results of step t - lag - 1 exactly, so that batches never depend on timing.
+
+    An exception may come at any point. All else is then built again from `_jobs`, before it is next used.
+    """
 
     def __init__(self, backend: Backend, spec: ModelSpec, stats: Stats, lockstep: Lockstep) -> None:
         self.version = 0
@@ -44,62 +48,103 @@ class Scheduler:
         self._spec = spec
         self._stats = stats
         self._lockstep = lockstep
+        self._jobs: dict[Job, None] = {}  # until they are in their outboxes, in order of arrival
         self._waiting: deque[Job] = deque()
+        self._torn = False
         self._clock = 0.0
         self._samples_come_back = False
         self._start_afresh()
 
     def add(self, jobs: list[Job]) -> None:
-        if not (self._waiting or self._seats.jobs):
-            self._pool.exhausted = False  # the trainer may have made room since
-        self._samples_come_back |= any(job.group.resumed for job in jobs)
-        self._waiting.extend(jobs)
+        with self._changing():
+            if not self._jobs:
+                self._pool.exhausted = False  # the trainer may have made room since
+            self._jobs.update(dict.fromkeys(jobs))
+            for job in jobs:
+                if job.finish_reason:
+                    self._hand_over(job)
+                else:
+                    self._samples_come_back |= job.group.resumed
+                    self._waiting.append(job)
 
     def step(self) -> None:
         """Admit and prefill whatever fits, then queue one decode step. Ended jobs go to their outboxes."""
-        self._clock, self._fresh = time.perf_counter(), False
-        self._pool.thrifty = not self._samples_come_back  # a turn that waits for its tool will need its pages
-        try:
+        with self._changing():
+            self._fresh = False
+            self._pool.thrifty = not self._samples_come_back  # a turn that waits for its tool will need its pages
             self._step()
-        except BaseException:
-            self.forget_cache()
-            raise
 
     def serve(self, vote: Vote) -> None:
         """Queue a step with no tokens, in which this rank's experts work for the others."""
-        self._clock, self._fresh = time.perf_counter(), False
-        self._queue(self._seats.empty_batch(vote))
+        with self._changing():
+            self._fresh = False
+            self._queue(self._seats.empty_batch(vote))
 
     def drain(self) -> None:
-        self._clock = time.perf_counter()
-        while self._running:
-            self._collect()
+        with self._changing():
+            self._drain()
 
-    def withdraw(self, wanted: Callable[[Job], bool]) -> list[Job]:
-        """Take unfinished jobs out, with every token that they have drawn."""
-        self.drain()
-        taken = self._unseat([seat for seat, job in self._seats.jobs.items() if wanted(job)])
-        taken += [job for job in self._waiting if wanted(job)]
-        self._waiting = deque(job for job in self._waiting if not wanted(job))
-        return taken
+    def abort(self, jobs: Collection[Job]) -> None:
+        """End those that are unfinished, with every token that they have drawn."""
+        with self._changing():
+            self._settle(jobs)
+            self._unseat([seat for seat, job in self._seats.jobs.items() if job in jobs])
+            self._waiting = deque(job for job in self._waiting if job not in jobs)
+            for job in [job for job in self._jobs if job in jobs]:
+                job.finish_reason = "abort"
+                self._hand_over(job)
+
+    def drop(self, jobs: Collection[Job]) -> None:
+        """`abort` for jobs that nobody wants, which stay dropped even if it is interrupted."""
+        self._jobs = {job: None for job in self._jobs if job not in jobs}
+        self.abort(jobs)
 
     def suspend(self) -> None:
         """Put every running job back in the queue, whole, and forget all that was computed from the weights."""
-        try:
-            self.drain()
-            self._requeue(self._started())
-        finally:
-            self.forget_cache()
+        with self._changing():
+            self._suspend()
 
     def forget_cache(self) -> None:
         """Safe at any point. A job that is still seated starts again from its last saved token, with the same draws."""
-        if self._fresh:
-            return
-        unfinished = [job for job in [*self._seats.jobs.values(), *self._waiting] if job.finish_reason is None]
-        for job in unfinished:
+        if self._torn or not self._fresh:
+            self._torn = True
+            self._forget()
+            self._torn = False
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        if self._torn:
+            self._seats.salvage()
+            self.forget_cache()
+        self._clock, self._torn = time.perf_counter(), True
+        yield
+        self._torn = False
+
+    def _drain(self) -> None:
+        while self._running:
+            self._collect()
+
+    def _settle(self, jobs: Collection[Job]) -> None:
+        """Afterwards nothing is under way for these."""
+        self._drain()
+
+    def _suspend(self) -> None:
+        if not self._fresh:
+            self._drain()
+            self._seats.leave(self._started())
+            self._forget()
+
+    def _forget(self) -> None:
+        for job in list(self._jobs):
             job.group.pages, job.group.seated = [], 0
-        self._waiting = deque(dict.fromkeys(unfinished))
+            if job.finish_reason:
+                self._hand_over(job)
+        self._waiting = deque(self._jobs)
         self._start_afresh()
+
+    def _hand_over(self, job: Job) -> None:
+        job.group.outbox.append(job)
+        self._jobs.pop(job, None)
 
     def _start_afresh(self) -> None:
         backend, lockstep, limits = self._backend, self._lockstep, self._backend.limits
@@ -180,9 +225,9 @@ class Scheduler:
 
     def _free_pages(self) -> None:
         if self._running:
-            self.drain()  # samples may have ended, and a preempted one must not have a step under way
+            self._drain()  # samples may have ended, and a preempted one must not have a step under way
         else:
-            self._requeue([int(self._seats.decoding[-1])])
+            self._waiting.extendleft(self._unseat([int(self._seats.decoding[-1])]))
             self._stats.preemptions += 1
             self._admission_delay = ADMISSION_INTERVAL
 
@@ -210,13 +255,10 @@ class Scheduler:
         if ended:
             self._stats.samples += len(ended)
             for job in self._unseat(ended):
-                job.group.outbox.append(job)
+                self._hand_over(job)
 
     def _started(self) -> list[int]:
         return list(self._seats.jobs)
-
-    def _requeue(self, seats: list[int]) -> None:
-        self._waiting.extendleft(reversed(self._unseat(seats)))
 
     def _unseat(self, seats: list[int]) -> list[Job]:
         jobs = []

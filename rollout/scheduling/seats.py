@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollout.scheduling.gallery import Gallery
-from rollout.scheduling.jobs import TOKEN, IdRules, Job
+from rollout.scheduling.jobs import TOKEN, Group, IdRules, Job
 from rollout.scheduling.records import Records
 from rollout.scheduling.streams import uniform_pairs
 from rollout_kernels.backend import Limits
@@ -27,6 +27,9 @@ from rollout_kernels.model import ModelSpec
 
 _NONE = np.empty(0, np.int32)
 _NO_SPANS = Spans(*[_NONE] * len(Spans._fields))
+
+Ending = tuple[str | None, int | str | None]  # the finish reason and the stop reason
+_GOING_ON = None, None
 
 
 class Run(NamedTuple):
@@ -82,6 +85,7 @@ class Seats:
         self._routed = np.zeros(count, bool)
         self._tokens, self._routes = Records(), Records()  # a token is kept in the slot of the one before it
         self._planned_steps = self._recorded_steps = 0
+        self._endings: dict[int, Ending] = {}  # by seat, until it is left
         self._first_step = np.zeros(count, np.int64)  # earlier steps' rows for the seat are its last occupant's
 
     @property
@@ -93,26 +97,24 @@ class Seats:
         return self._decoding
 
     def sit(self, job: Job, own_pages: list[int]) -> int:
-        if not self.jobs:
+        if len(self._rule_starts) + len(self._watched) > 4 * len(self.jobs):  # most are left from earlier jobs
             self._rule_starts, self._id_lists, self._watched, self._closers[:] = {}, _NONE, set(), False
+            for seat, seated in self.jobs.items():
+                self._follow_rules(seat, seated.group)
         seat = self.vacant.pop()
-        self.jobs[seat] = job
         group, params = job.group, job.group.params
         pages = group.pages + own_pages
         self._page_table[seat, : len(pages)] = pages
         self._changed.append(np.arange(len(pages), dtype=np.int32) + seat * self._page_table.shape[1])
         self._floats[:, seat] = params.temperature, params.top_p, params.min_p
-        bounds = self._rule_bounds(group.rules)
-        self._ints[:, seat] = min(params.top_k, 2**31 - 1), min(job.turn_start + params.min_tokens, job.budget), *bounds
+        self._ints[:2, seat] = min(params.top_k, 2**31 - 1), min(job.turn_start + params.min_tokens, job.budget)
+        self._follow_rules(seat, group)
         self._keys[seat], self._prefix[seat], self._budget[seat] = job.key, len(group.prefix), job.budget
         self._planned[seat] = self._drawn[seat] = len(job.tokens)
         self._next_id[seat], self._routed[seat] = job.inputs()[-1], job.routes is not None
-        self._first_step[seat] = self._planned_steps
         if self._gallery:
             self._gallery.sit(seat, group.images)
-        if group.stop_strings and group.stop_strings.strings not in self._watched:
-            self._watched.add(group.stop_strings.strings)
-            self._closers |= group.stop_strings.closers
+        self.jobs[seat] = job
         return seat
 
     def start(self, seat: int) -> None:
@@ -128,22 +130,24 @@ class Seats:
         """Each seat's job, with its tokens brought up to date, and its own pages."""
         left = []
         for seat in seats:
-            job = self.jobs[seat]
-            pages, prefix = self._page_table[seat], len(job.group.prefix)
-            job.tokens = self._tokens_from(seat, 0)
-            if job.routes is not None:
-                positions = np.arange(len(job.routes), prefix + len(job.tokens))
-                slots = positions + (positions >= prefix) * (-prefix % PAGE_SIZE)
-                job.routes = self._routes.after(job.routes, pages, slots)
-            own = pages[len(job.group.pages) :][: pages_for(int(self._planned[seat]))]
+            job = self._save(seat, int(self._drawn[seat]), self._endings.pop(seat, _GOING_ON))
+            left.append((job, self.own_pages(seat)))
             self._first_step[seat] = self._planned_steps
-            left.append((job, own.tolist()))
             self.vacant.append(seat)
             del self.jobs[seat]
         gone = np.zeros(len(self._keys), bool)
         gone[seats] = True
         self._decoding = self.decoding[~gone[self.decoding]]
         return left
+
+    def own_pages(self, seat: int) -> list[int]:
+        return self._page_table[seat, pages_for(self._prefix[seat]) :][: pages_for(self._planned[seat])].tolist()
+
+    def salvage(self) -> None:
+        """After an exception at any point: save each job's tokens but the last, which may have ended it unnoticed."""
+        for seat, job in self.jobs.items():
+            if (count := int(self._drawn[seat]) - 1) > len(job.tokens):
+                self._save(seat, count, _GOING_ON)
 
     def short_of_a_page(self) -> Ints:
         return self.decoding[self._planned[self.decoding] % PAGE_SIZE == 0]
@@ -222,31 +226,46 @@ class Seats:
         pairs = zip(seats[may_end].tolist(), ids[may_end].tolist(), strict=True)
         broken = batch.seats[current & (drawn.token_ids == BROKEN)].tolist()
         for seat in broken:
-            self.jobs[seat].finish_reason = "broken"
+            self._endings[seat] = "broken", None
         return len(rows), [seat for seat, token in pairs if self._ends(seat, token)] + broken
 
     def _ends(self, seat: int, token: int) -> bool:
         job, count = self.jobs[seat], int(self._drawn[seat])
         strings = job.group.stop_strings
+        reason: int | str | None = None
         if token in job.group.rules.stopping:
-            job.stop_reason = token
+            reason = token
         elif strings and strings.closers[token] and count > job.turn_start + job.group.params.min_tokens:
-            recent = self._tokens_from(seat, max(count - strings.window, job.turn_start))
-            job.stop_reason = strings.completed_by_last(recent["id"].tolist())
-        job.finish_reason = "stop" if job.stop_reason is not None else "length" if count == job.budget else None
-        return job.finish_reason is not None
+            recent = self._tokens_of(seat, max(count - strings.window, job.turn_start), count)
+            reason = strings.completed_by_last(recent["id"].tolist())
+        if reason is not None or count == job.budget:
+            self._endings[seat] = "length" if reason is None else "stop", reason
+        return seat in self._endings
 
-    def _tokens_from(self, seat: int, first: int) -> np.ndarray:
+    def _save(self, seat: int, count: int, ending: Ending) -> Job:
         job = self.jobs[seat]
-        unsaved = np.arange(max(first, len(job.tokens)), self._drawn[seat])
-        return self._tokens.after(job.tokens[first:], self._page_table[seat, len(job.group.pages) :], unsaved)
+        tokens, routes, prefix = self._tokens_of(seat, 0, count), job.routes, len(job.group.prefix)
+        if routes is not None:
+            positions = np.arange(len(routes), prefix + count)
+            slots = positions + (positions >= prefix) * (-prefix % PAGE_SIZE)
+            routes = self._routes.after(routes, self._page_table[seat], slots)
+        job.tokens, job.routes, (job.finish_reason, job.stop_reason) = tokens, routes, ending  # Ctrl-C cannot part them
+        return job
 
-    def _rule_bounds(self, rules: IdRules) -> tuple[int, int, int]:
+    def _tokens_of(self, seat: int, first: int, end: int) -> np.ndarray:
+        saved, pages = self.jobs[seat].tokens, self._page_table[seat, pages_for(self._prefix[seat]) :]
+        return self._tokens.after(saved[first:], pages, np.arange(max(first, len(saved)), end))
+
+    def _follow_rules(self, seat: int, group: Group) -> None:
+        rules, strings = group.rules, group.stop_strings
         if rules not in self._rule_starts:
             self._rule_starts[rules] = len(self._id_lists)
             self._id_lists = np.concatenate([self._id_lists, np.array(rules.suppressed + rules.stopping, np.int32)])
-        start = self._rule_starts[rules]
-        return start, start + len(rules.suppressed), start + len(rules.suppressed) + len(rules.stopping)
+        stop_start = self._rule_starts[rules] + len(rules.suppressed)
+        self._ints[2:, seat] = self._rule_starts[rules], stop_start, stop_start + len(rules.stopping)
+        if strings and strings.strings not in self._watched:
+            self._watched.add(strings.strings)
+            self._closers |= strings.closers
 
     def _batch(
         self, ids: Ints, positions: Ints, seats: Ints, slots: Ints, own: Spans, shared: Spans, sampling: Sampling | None

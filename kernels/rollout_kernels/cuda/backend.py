@@ -1,7 +1,6 @@
 """The `Backend` for NVIDIA GPUs."""
 
 import bisect
-import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -17,7 +16,7 @@ from rollout_kernels.cuda.fingerprint import fingerprint
 from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.kernels.rows import scatter
 from rollout_kernels.cuda.links import Links
-from rollout_kernels.cuda.memory import DeviceMemory
+from rollout_kernels.cuda.memory import DeviceMemory, on_drop
 from rollout_kernels.cuda.ops import CudaOps
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Chip, Launch, Program, launch
 from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
@@ -122,8 +121,7 @@ class Gpu:
     def __init__(self, spec: ModelSpec, device: Device, chip: Chip, max_memory: int | None, ranks: Ranks) -> None:
         self.runtime = driver.DriverRuntime(device.ordinal, chip)
         self.memory = DeviceMemory(self.runtime, device.ordinal, max_memory)
-        self.close = weakref.finalize(self, self.memory.close)
-        self.close.atexit = False  # the driver cleans up after the process, and may be gone by then
+        self.close = on_drop(self, self.memory.close)
         self.tuning = Tuning(spec, chip)
         with self.runtime.active():
             self.weights = Weights(self.memory, self.tuning)

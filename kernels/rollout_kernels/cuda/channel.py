@@ -1,7 +1,6 @@
 """Pages over NCCL, on a stream of their own, so that they move while the steps run."""
 
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -12,7 +11,7 @@ from rollout_kernels.batch import Ints
 from rollout_kernels.cuda import driver, nccl
 from rollout_kernels.cuda.buffers import Cache
 from rollout_kernels.cuda.kernels.handover import move_pages
-from rollout_kernels.cuda.memory import DeviceMemory, Layout
+from rollout_kernels.cuda.memory import DeviceMemory, Layout, on_drop
 from rollout_kernels.cuda.runtime import Call, Launch, Runtime, launch
 from rollout_kernels.ranks import Shard
 
@@ -46,8 +45,7 @@ class NcclChannel:
                 # NCCL connects on first use, and waits for the peer without a time limit when it does.
                 nccl.connecting(runtime, peer.timeout, self._message(1).action)
                 runtime.mark()()
-            self._close = weakref.finalize(self, owned.pop_all().close)
-            self._close.atexit = False  # the driver may be gone by then
+            self._close = on_drop(self, owned.pop_all().close)
 
     def follow(self) -> None:
         with self._closing, self._steps.active():

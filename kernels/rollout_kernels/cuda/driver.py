@@ -1,6 +1,8 @@
 """The `Runtime` of a real GPU: the CUDA driver and cuBLAS."""
 
 import ctypes
+import functools
+import itertools
 import os
 import threading
 import time
@@ -17,6 +19,7 @@ from rollout_kernels.cuda.compiler import compile_launch, variant
 from rollout_kernels.cuda.runtime import Call, Chip, Launch, Pointer, Product, Program
 
 STAGING_BYTES = 16 << 20
+EVENTS = 16  # reused in turn, which at worst makes a very old mark wait for later work too
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -69,13 +72,26 @@ def _primary_context(ordinal: int) -> Iterator[Any]:
         cu.cuDevicePrimaryCtxRelease(device)
 
 
-@contextmanager
-def _current(context: Any) -> Iterator[None]:
-    check(cu.cuCtxPushCurrent(context))
-    try:
-        yield
-    finally:
-        cu.cuCtxPopCurrent()
+class _Current:
+    """Sets the thread's context and sets it back. Pushing would leave a deeper stack after Ctrl-C."""
+
+    def __init__(self, context: Any) -> None:
+        self._context, self._before = context, check(cu.cuCtxGetCurrent())
+
+    def __enter__(self) -> None:
+        try:
+            check(cu.cuCtxSetCurrent(self._context))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        cu.cuCtxSetCurrent(self._before)
+
+
+@functools.cache
+def _library() -> Any:
+    return ctypes.CDLL("libcuda.so.1")
 
 
 class DriverRuntime:
@@ -92,15 +108,21 @@ class DriverRuntime:
         self._values = np.zeros(64, np.int64)  # Triton adds null scratch pointers after a kernel's own parameters
         self._parameters = self._values.ctypes.data + 8 * np.arange(len(self._values))
         self._staged = 0
-        with self.active():
-            self._stream = self._own(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), cu.cuStreamDestroy)
-            self.stream = int(self._stream)
-            self._staging = self.host_words(STAGING_BYTES // 4)[0].view(np.uint8)
-            self._blas = Blas(self.stream)
-            self._owned.callback(self._blas.close)
+        try:
+            with self.active():
+                flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+                self._stream = self._own(cu.cuStreamCreate(flags), cu.cuStreamDestroy)
+                self.stream = int(self._stream)
+                self._events = itertools.cycle([self._own(_new_event(), cu.cuEventDestroy) for _ in range(EVENTS)])
+                self._staging = self.host_words(STAGING_BYTES // 4)[0].view(np.uint8)
+                self._blas = Blas(self.stream)
+                self._owned.callback(self._blas.close)
+        except BaseException:
+            self.close()
+            raise
 
     def active(self) -> Any:
-        return _current(self._context)
+        return _Current(self._context)
 
     def free_bytes(self) -> int:
         return check(cu.cuMemGetInfo())
@@ -115,22 +137,27 @@ class DriverRuntime:
         access = cu.CUmemAccessDesc()
         access.location = kind.location
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        # Ctrl-C during this slow call would lose a returned handle, and its memory. Through ctypes it is stored.
+        library, memory, no_flags = _library(), ctypes.c_uint64(), ctypes.c_uint64()
         try:
-            with ExitStack() as undo:
-                memory = check(cu.cuMemCreate(size, kind, 0))
-                try:
-                    check(cu.cuMemMap(address, size, 0, memory, 0))
-                finally:
-                    cu.cuMemRelease(memory)  # the mapping keeps it alive
-                undo.callback(self.unmap, address, size)
-                check(cu.cuMemSetAccess(address, size, [access], 1))
-                undo.pop_all()
+            status = library.cuMemCreate(
+                ctypes.byref(memory), ctypes.c_size_t(size), ctypes.c_void_p(kind.getPtr()), no_flags
+            )
+            check((cu.CUresult(status),))
+            check(cu.cuMemMap(address, size, 0, memory.value, 0))
+            check(cu.cuMemSetAccess(address, size, [access], 1))
         except MemoryError:
+            self.unmap(address, size)
             return False
+        finally:
+            if memory.value:
+                library.cuMemRelease(memory)  # the mapping keeps it alive
         return True
 
     def unmap(self, address: int, size: int) -> None:
-        check(cu.cuMemUnmap(address, size))
+        result = cu.cuMemUnmap(address, size)
+        if result[0] != cu.CUresult.CUDA_ERROR_INVALID_VALUE:  # nothing is mapped there
+            check(result)
 
     def host_words(self, count: int) -> tuple[np.ndarray, Pointer]:
         address = int(self._own(cu.cuMemHostAlloc(4 * count, cu.CU_MEMHOSTALLOC_DEVICEMAP), cu.cuMemFreeHost))
@@ -158,10 +185,11 @@ class DriverRuntime:
         self.mark()()
 
     def follow(self, stream: int, ordinal: int) -> None:
-        with _primary_context(ordinal) as context, _current(context):
-            event = _record(stream)
-        check(cu.cuStreamWaitEvent(self._stream, event, 0))
-        check(cu.cuEventDestroy(event))
+        with _primary_context(ordinal) as context, ExitStack() as stack:
+            with _Current(context):
+                stack.callback(cu.cuEventDestroy, event := check(_new_event()))
+                check(cu.cuEventRecord(event, stream))
+            check(cu.cuStreamWaitEvent(self._stream, event, 0))
 
     def compile(self, programs: Iterable[Program]) -> None:
         launches = {variant(step): step for program in programs for step in program if isinstance(step, Launch)}
@@ -188,21 +216,22 @@ class DriverRuntime:
             overlap = self.chip.overlaps_kernels and not isinstance(step, Call)
 
     def capture(self, program: Program) -> Callable[[], None]:
-        # Relaxed, so that the trainer's other threads can go on using CUDA.
-        check(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
-        try:
-            self.run(program)
-        finally:
-            captured = cu.cuStreamEndCapture(self._stream)
-        try:
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED  # the trainer's other threads go on using CUDA
+        with ExitStack() as stack:
+            try:
+                check(cu.cuStreamBeginCapture(self._stream, mode))
+                self.run(program)
+            finally:
+                captured = cu.cuStreamEndCapture(self._stream)
+                if captured[0] == cu.CUresult.CUDA_SUCCESS:
+                    stack.callback(cu.cuGraphDestroy, captured[1])
             graph = check(cu.cuGraphInstantiate(check(captured), 0))
             self._graphs.callback(cu.cuGraphExecDestroy, graph)
-        finally:
-            cu.cuGraphDestroy(captured[1])
         return lambda: check(cu.cuGraphLaunch(graph, self._stream))
 
     def mark(self) -> Callable[[], None]:
-        event = _record(self._stream)
+        event = next(self._events)
+        check(cu.cuEventRecord(event, self._stream))
 
         def wait() -> None:
             start = time.monotonic()
@@ -215,7 +244,6 @@ class DriverRuntime:
                     self.watch()
                 time.sleep(2e-5)
             check(cu.cuEventSynchronize(event))
-            check(cu.cuEventDestroy(event))
 
         return wait
 
@@ -263,7 +291,5 @@ class DriverRuntime:
         check(cu.cuLaunchKernelEx(config, function, self._parameters.ctypes.data, 0))
 
 
-def _record(stream: Any) -> Any:
-    event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
-    check(cu.cuEventRecord(event, stream))
-    return event
+def _new_event() -> tuple[Any, ...]:
+    return cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)

@@ -1,6 +1,9 @@
 """Addresses stay, memory comes and goes: graphs outlive a sleep, and nothing is sized in advance."""
 
 import math
+import os
+import weakref
+from collections.abc import Callable
 
 from rollout_kernels.cuda.runtime import ITEM_BYTES, Pointer, Runtime
 from rollout_kernels.frameworks import imported_frameworks
@@ -13,12 +16,20 @@ def round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
 
 
+def on_drop(owner: object, close: Callable[[], None]) -> "weakref.finalize[[], object]":
+    """Not in a forked process, which owns nothing on the GPU, nor at exit, when the driver may be gone."""
+    process = os.getpid()
+    finalizer = weakref.finalize(owner, lambda: close() if os.getpid() == process else None)
+    finalizer.atexit = False
+    return finalizer
+
+
 class Arena:
     """A range of addresses whose first `size` bytes have memory behind them."""
 
     def __init__(self, runtime: Runtime, capacity: int) -> None:
         self.address = runtime.reserve(round_up(capacity, runtime.chip.granularity))
-        self.slabs: list[int] = []
+        self.slabs: list[tuple[int, int]] = []  # start and size. An interrupted call may leave some past `size`.
         self.size = 0
 
 
@@ -79,10 +90,8 @@ class DeviceMemory:
                 self._map(arena, slab)
 
     def release(self, arena: Arena) -> None:
-        while arena.slabs:
-            slab = arena.slabs.pop()
-            arena.size -= slab
-            self._runtime.unmap(arena.address + arena.size, slab)
+        arena.size = 0
+        self._trim(arena)
 
     def release_all(self, keep: Arena | None = None) -> None:
         self._runtime.mark()()
@@ -105,8 +114,16 @@ class DeviceMemory:
         return max(min(allowed, free), 0) // granularity * granularity
 
     def _map(self, arena: Arena, slab: int) -> bool:
-        mapped = self._runtime.map(arena.address + arena.size, slab)
-        if mapped:
-            arena.slabs.append(slab)
+        self._trim(arena)
+        arena.slabs.append((arena.size, slab))
+        if mapped := self._runtime.map(arena.address + arena.size, slab):
             arena.size += slab
+        else:
+            arena.slabs.pop()
         return mapped
+
+    def _trim(self, arena: Arena) -> None:
+        while arena.slabs and arena.slabs[-1][0] >= arena.size:
+            start, size = arena.slabs[-1]
+            self._runtime.unmap(arena.address + start, size)
+            arena.slabs.pop()

@@ -99,7 +99,7 @@ class Runtime(Protocol):
         """Put memory behind reserved addresses. False if the device has too little."""
 
     def unmap(self, address: int, size: int) -> None:
-        """Undo one `map`. Queued work must have finished."""
+        """Undo one `map`, if it took place. Queued work must have finished."""
 
     def host_words(self, count: int) -> tuple[np.ndarray, Pointer]:
         """Host memory that kernels can write, as int32."""

@@ -125,10 +125,10 @@ class PaddleBackend:
         return lambda: drawn
 
     def release(self, keep_weights: bool) -> None:
+        self._pages = 0
         # Emptied in place, because a traceback may still hold the last step.
         self._cache.clear()
         self._features.clear()
-        self._pages = 0
         if not keep_weights:
             self._weights.clear()
         self._place.give_back()
@@ -161,8 +161,9 @@ def _plain_arithmetic() -> Iterator[None]:
     """Suspends the trainer's autocast, and NumPy's complaints about non-finite values, which results report."""
     # Not `auto_cast(enable=False)`, which overwrites the trainer's AMP dtype and registers a backward hook.
     state = paddle.base.core._get_amp_attrs()
-    level, state._amp_level = state._amp_level, paddle.base.core.AmpLevel.O0
+    level = state._amp_level
     try:
+        state._amp_level = paddle.base.core.AmpLevel.O0
         with np.errstate(all="ignore"):
             yield
     finally:

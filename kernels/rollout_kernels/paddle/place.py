@@ -24,6 +24,7 @@ from rollout_kernels.frameworks import paddle as paddle_framework
 HEADROOM_BYTES = 1 << 30  # left free for a step's activations
 VECTOR_ROWS = 3  # up to here, a product for each row is quicker than one that first repacks the weights
 FEW_ROWS = 32  # up to here, OpenBLAS is quicker with the weights on the left, if the result is cheap to transpose
+WIPE_ON_FORK = 18  # Linux's advice: a data loader's forked workers then keep no copy of the memory
 XPU_VISIBILITY = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # in the launcher's order
 
 
@@ -160,6 +161,8 @@ class Host(Place):
         memory = mmap.mmap(-1, ends[-1] * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
         with suppress(AttributeError, OSError):  # not every system has huge pages, which fill several times faster
             memory.madvise(mmap.MADV_HUGEPAGE)
+        with suppress(OSError):
+            memory.madvise(WIPE_ON_FORK)
         parts = np.split(np.frombuffer(memory, dtype), ends[:-1])
         return [self._share(part.reshape(shape)) for part, shape in zip(parts, shapes, strict=True)]
 
