@@ -9,6 +9,7 @@ from checks import assert_on_policy, logprob_errors, random_prompts
 from layouts import EXPERT_LAYOUTS, arrays, per_expert
 from safetensors.torch import save_file
 from tiny import tiny_model
+from tiny_vision import processed, vision_errors, vision_model
 
 from rollout import RolloutEngine, RolloutError, SamplingParams, WeightsError
 from rollout_kernels.copies import Adapted
@@ -171,6 +172,12 @@ def test_logprobs_stay_near_the_trainers_through_a_swap_and_a_sleep(fp8, family)
         with engine.generating(model):
             samples = engine.generate(random_prompts([5]), SHORT)
         assert 1e-3 < np.median(logprob_errors(model, samples)) < 0.2
+
+
+def test_images_go_through_a_half_precision_tower_and_fp8_experts(fp8):
+    model, prompts = vision_model(), [processed(1, (2, 4), 1)]
+    with RolloutEngine(model, **fp8).generating(model) as engine:
+        assert 1e-3 < np.median(vision_errors(model, prompts, engine.generate(prompts, SHORT))) < 0.3
 
 
 def fp8_state(model, packed=False):

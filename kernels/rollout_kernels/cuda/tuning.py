@@ -56,10 +56,8 @@ class Tuning:
     def product(self, rows: int, weight: Weight, splittable: bool) -> ProductTile | None:
         """None where cuBLAS is quicker."""
         if weight.scale_rows:
-            fits_blas = (
-                weight.scale_rows == FP8_BLOCK and weight.shape[0] % 16 == weight.shape[1] % (4 * FP8_BLOCK) == 0
-            )
-            if fits_blas and self.lays_scales_for_blas(rows):
+            aligned = weight.shape[0] % 16 == weight.shape[1] % (4 * FP8_BLOCK) == 0
+            if self.lays_scales_for_blas(rows) and weight.scale_rows == FP8_BLOCK and aligned:
                 return None
             return self._split(self._fp8_tile(rows), rows, weight, 3 * splittable)
         # Layers that take only microseconds gain from Triton's quicker start for longer.

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from rollout_kernels.cuda.kernels.attention import softmax_step
 from rollout_kernels.cuda.kernels.overlap import start_next, wait_for_inputs
 from rollout_kernels.cuda.kernels.rows import projected
 
@@ -135,7 +136,6 @@ def attend_in_frames(
     """An item is a tile's first patch, and its frame's first and end. A head is read in two parts, so that one of 80
     channels costs 64 + 16 and not 128."""
     WIDTH: tl.constexpr = HEADS * DIM
-    SCALE: tl.constexpr = 1.4426950408889634 / DIM**0.5
     item, head = items + 3 * tl.program_id(0), qkv + tl.program_id(1) * DIM
     row, start, end = tl.load(item) + tl.arange(0, BLOCK_M)[:, None], tl.load(item + 1), tl.load(item + 2)
     front, back = tl.arange(0, FRONT)[None, :], FRONT + tl.arange(0, BACK)[None, :]
@@ -152,15 +152,10 @@ def attend_in_frames(
         in_front, in_back = (patch[:, None] < end) & (front < DIM), (patch[:, None] < end) & (back < DIM)
         scores = tl.dot(query_front, tl.trans(tl.load(keys + front, in_front, 0.0)), input_precision="ieee")
         scores = tl.dot(query_back, tl.trans(tl.load(keys + back, in_back, 0.0)), scores, input_precision="ieee")
-        scores = tl.where(patch[None, :] < end, scores * SCALE, float("-inf"))
-        new_highest = tl.maximum(highest, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_highest[:, None]), tl.exp2(highest - new_highest)
-        highest, mass = new_highest, mass * decay + tl.sum(weights, 1)
-        rounded = weights.to(qkv.dtype.element_ty)
-        value_front, value_back = (
-            tl.load(keys + WIDTH + front, in_front, 0.0),
-            tl.load(keys + WIDTH + back, in_back, 0.0),
-        )
+        highest, weights, decay = softmax_step(highest, tl.where(patch[None, :] < end, scores, float("-inf")), DIM)
+        mass, rounded = mass * decay + tl.sum(weights, 1), weights.to(qkv.dtype.element_ty)
+        value_front = tl.load(keys + WIDTH + front, in_front, 0.0)
+        value_back = tl.load(keys + WIDTH + back, in_back, 0.0)
         total_front = tl.dot(rounded, value_front, total_front * decay[:, None], input_precision="ieee")
         total_back = tl.dot(rounded, value_back, total_back * decay[:, None], input_precision="ieee")
     results = out + row.to(tl.int64) * WIDTH + tl.program_id(1) * DIM
