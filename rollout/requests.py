@@ -1,13 +1,14 @@
 """Checks a call's arguments against the model and turns them into jobs."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rollout.checks import listed
 from rollout.errors import RequestError
 from rollout.images import images_of
 from rollout.limits import MOST_SAMPLES
@@ -139,6 +140,23 @@ class Requests:
         if len(suppressed) + (len(stopping) if params.min_tokens else 0) == self.vocab_limit:
             raise RequestError("suppress_token_ids and min_tokens leave no token to sample")
         return IdRules(tuple(sorted(suppressed)), tuple(sorted(stopping)))
+
+
+def tag_filter(tags: Any) -> Callable[[Any], bool]:
+    """Whether a tag is one of these; with None, any is. A tag need not be hashable, but is found at once if it is."""
+    if tags is None:
+        return lambda _: True
+    chosen = listed("tags", tags, RequestError, MOST_SAMPLES)
+    hashed, others = set(filter(_is_hashable, chosen)), [tag for tag in chosen if not _is_hashable(tag)]
+    return lambda tag: tag in (hashed if _is_hashable(tag) else others)
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
 
 
 def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:

@@ -12,7 +12,7 @@ from tiny import FAMILIES, MOE_FAMILIES, tiny_model
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout import RolloutError
 from rollout.models.config import parse_config
@@ -193,6 +193,57 @@ def test_a_feature_that_changes_nothing_is_accepted(change):
     assert parse_config(QWEN | change).max_positions == 512
 
 
+# As deepseek-ai publishes it for V3 and R1, less the fields that only name code.
+DEEPSEEK_V3 = json.loads("""{"attention_bias": false, "attention_dropout": 0.0, "bos_token_id": 0, "eos_token_id": 1,
+"ep_size": 1, "first_k_dense_replace": 3, "hidden_act": "silu", "hidden_size": 7168, "intermediate_size": 18432,
+"kv_lora_rank": 512, "max_position_embeddings": 163840, "model_type": "deepseek_v3", "moe_intermediate_size": 2048,
+"moe_layer_freq": 1, "n_group": 8, "n_routed_experts": 256, "n_shared_experts": 1, "norm_topk_prob": true,
+"num_attention_heads": 128, "num_experts_per_tok": 8, "num_hidden_layers": 61, "num_key_value_heads": 128,
+"num_nextn_predict_layers": 1, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+"quantization_config": {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8",
+"weight_block_size": [128, 128]}, "rms_norm_eps": 1e-06, "rope_scaling": {"beta_fast": 32, "beta_slow": 1, "factor": 40,
+"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096, "type": "yarn"}, "rope_theta": 10000,
+"routed_scaling_factor": 2.5, "scoring_func": "sigmoid", "tie_word_embeddings": false, "topk_group": 4,
+"topk_method": "noaux_tc", "torch_dtype": "bfloat16", "transformers_version": "4.46.3", "v_head_dim": 128,
+"vocab_size": 129280}""")
+
+
+def test_the_published_deepseek_v3_config():
+    model = on_meta_device(DEEPSEEK_V3)
+    for config in map(parse_config, (DEEPSEEK_V3, model.config.to_dict())):
+        size = sum(np.prod(weight.shape) for weight in Decoder(config, Ranks()).weights)
+        assert size == model.num_parameters() + 58 * 256  # the correction biases are buffers
+        assert (config.max_positions, config.prediction_layers) == (163840, 1)
+        assert config.scales.attention * 192**-0.5 == pytest.approx(model.model.layers[0].self_attn.scaling)
+        np.testing.assert_allclose(config.rotary.frequencies, transformers_rotary(model).inv_freq, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("stamps", "epsilons"),
+    [
+        (["paddlenlp"], (1e-6, 1e-6)),
+        (["paddleformers"], (1e-3, 1e-3)),
+        (["paddlenlp", "transformers"], (1e-3, 1e-6)),
+        ([], (1e-3, 1e-6)),
+    ],
+)
+def test_deepseeks_norms_read_rms_norm_eps_as_in_the_library_that_wrote_the_config(stamps, epsilons):
+    config = parse_config(MOE_FAMILIES["deepseek_v3"] | {f"{name}_version": "1" for name in stamps})
+    assert (config.norm_eps, config.latent.norm_eps) == epsilons
+
+
+def test_ernie_vl_as_paddleformers_configures_it():
+    flat = MOE_FAMILIES["ernie4_5_moe"] | {"model_type": "ernie4_5_moe_vl", "moe_intermediate_size": [22, 26]}
+    flat |= {"moe_use_hard_gate": True, "freq_allocation": 3, "spatial_conv_size": 2, "mm_vocab_size": 0}
+    assert parse_config(flat).vision.spatial_pairs == 6
+    wrong = {"moe_use_hard_gate": False, "spatial_conv_size": 1, "mm_vocab_size": 8, "moe_use_token_type_bias": True}
+    for field, value in wrong.items():
+        with pytest.raises(RolloutError, match=field):
+            parse_config(flat | {field: value})
+    with pytest.raises(RolloutError, match="freq_allocation"):
+        parse_config(flat | {"rope_scaling": {"mrope_section": [2, 2, 5]}})
+
+
 @pytest.fixture
 def tokenizer():
     words = Tokenizer(WordLevel({word: index for index, word in enumerate(["?", "a", "b", "c", "d", "end"])}, "?"))
@@ -219,6 +270,18 @@ def test_tokenizer_and_end_tokens_come_from_where_the_model_did(folder, load):
     assert origin.eos_token_ids == (2, 9, 5)
     assert origin.tokenizer.encode("a b c").ids == [1, 2, 3]
     assert origin.dtype == "bfloat16"
+
+
+def test_tokens_that_only_the_tokenizers_config_lists_are_added_as_in_transformers(folder):
+    path = folder / "tokenizer_config.json"
+    added = {"7": {"content": "<b>", "special": True}, "6": {"content": "<a>", "special": False}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added, "eos_token": "<b>"}))
+    origin, text = read_model(folder), "a <a> <b>"
+    assert origin.tokenizer.encode(text).ids == AutoTokenizer.from_pretrained(folder).encode(text) == [1, 6, 7]
+    assert origin.eos_token_ids == (2, 9, 7)
+    path.write_text(json.dumps({"eos_token": "<b>"}))
+    with pytest.warns(UserWarning, match="'<b>' is not in its vocabulary"):
+        assert read_model(folder).eos_token_ids == (2, 9)
 
 
 def test_a_model_whose_folder_is_gone_has_no_tokenizer(folder):

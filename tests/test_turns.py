@@ -128,6 +128,36 @@ def test_a_sample_of_format_1_still_opens():
     assert json.loads(json.dumps(Sample.from_dict(json.loads(saved)).to_dict())) == json.loads(saved)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"sample_index": 1},
+        {"turn_start": 3},
+        {"turn_start": -1},
+        {"stream": 1.8e19},
+        {"stream": 2**64},
+        {"token_ids": [6.5, 7]},
+        {"prompt_ids": "text"},
+        {"versions": [1.5, 1]},
+        {"logprobs": [None, -1]},
+        {"finish_reason": "Stop"},
+        {"stop_reason": []},
+        {"prompt_inputs": {"input_ids": {"dtype": "int8", "shape": [0], "base64": ""}}, "format": 2},
+    ],
+    ids=str,
+)
+def test_a_damaged_saved_sample_names_its_field(model, change):
+    with RolloutEngine(model, device="cpu").session() as session:
+        session.submit([[5]])
+        saved = session.abort()[0].extend([6, 7]).to_dict()
+    Sample.from_dict(saved)
+    field = next(iter(change))
+    with pytest.raises(RequestError, match=f"damaged: .*{field}"):
+        Sample.from_dict(saved | change)
+    with pytest.raises(RequestError, match=f"lacks '{field}'"):
+        Sample.from_dict({name: value for name, value in (saved | change).items() if name != field})
+
+
 def byte_tokenizer():
     """Its tokens are the pieces of a few characters, some of them only half of one."""
     pieces = ["a", "b", "ab", "Ġ", "Ġb", "Ã", "©", "©a"]  # Ã and © are the two bytes of é

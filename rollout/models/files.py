@@ -15,7 +15,8 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
 )
-WEIGHT_FILES = ("model*.safetensors", "model.safetensors.index.json")
+INDEX_FILE = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
 
 
 def find_folder(where: str | os.PathLike[str], files: Sequence[str] = SMALL_FILES, revision: str | None = None) -> Path:

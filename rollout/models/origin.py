@@ -51,10 +51,14 @@ def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[
     if eos_token_ids is None:
         generation = read_json(folder / "generation_config.json") if folder else {}
         generation_eos = getattr(generation_config, "eos_token_id", generation.get("eos_token_id"))
-        text_eos = Fields(raw).section("text_config").get("eos_token_id")
-        named = (raw.get("eos_token_id"), text_eos, generation_eos, tokenizer_eos)
+        named = {
+            "the config's eos_token_id": raw.get("eos_token_id"),
+            "the text config's eos_token_id": Fields(raw).section("text_config").get("eos_token_id"),
+            "the generation config's eos_token_id": generation_eos,
+            "the tokenizer's end token": tokenizer_eos,
+        }
         # A library's default end token can lie outside a small vocabulary, where it is never drawn.
-        ends = [token for ids in named for token in _ids(ids, "eos_token_id") if 0 <= token < config.vocab_size]
+        ends = [token for field in named for token in _ids(named[field], field) if 0 <= token < config.vocab_size]
     else:
         ends = _ids(eos_token_ids, "eos_token_ids")
         if not all(0 <= token < config.vocab_size for token in ends):

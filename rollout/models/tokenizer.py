@@ -1,6 +1,7 @@
 """The engine's own copy of a tokenizer, with the id of its end token."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,4 +49,7 @@ def _prepare(tokenizer: "Tokenizer", end: Any) -> "tuple[Tokenizer, int | None]"
     # A tokenizer keeps, and saves, the truncation and padding of its last call.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return tokenizer, None if end is None else tokenizer.token_to_id(str(end))
+    end_id = tokenizer.token_to_id(str(end)) if end else None
+    if end and end_id is None:
+        warnings.warn(f"The tokenizer's eos_token {end!r} is not in its vocabulary, and ends nothing", stacklevel=5)
+    return tokenizer, end_id

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.errors import RolloutError, WeightsError
-from rollout.models.files import read_json
+from rollout.models.files import INDEX_FILE, read_json
 from rollout.weights.sources import Entry, Named, scaled_entry, with_scales
 from rollout_kernels.copies import Scaled
 from rollout_kernels.frameworks.views import FP8, numpy_dtype
 
 SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pdparams", ".ckpt")
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "F8_E4M3": FP8}

@@ -1,10 +1,22 @@
 """Real PaddleNLP models, against their own forward pass. This environment has NumPy 1.26 and no PyTorch."""
 
+import functools
+
 import numpy as np
 import paddle
 import pytest
-from paddlenlp.transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Qwen2Config, Qwen2ForCausalLM
-from tiny import FAMILIES, large_weights
+from paddlenlp.transformers import (
+    AutoModelForCausalLM,
+    DeepseekV3Config,
+    DeepseekV3ForCausalLM,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PretrainedTokenizerFast,
+    Qwen2Config,
+    Qwen2ForCausalLM,
+)
+from tiny import FAMILIES, MOE_FAMILIES, large_weights
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rollout import RolloutEngine, RolloutError, SamplingParams
 from rollout.models.origin import checkpoint_folder
@@ -18,10 +30,13 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def tiny_model(name, **overrides):
     fields = FAMILIES[name] | overrides
     config_class, model_class = CLASSES[fields.pop("model_type")]
-    model = model_class(config_class(**fields))
+    return randomised(model_class(config_class(**fields)))
+
+
+def randomised(model):
     rng = np.random.default_rng(0)
     for key, parameter in model.named_parameters():
-        parameter.set_value(large_weights(rng, key, parameter.shape, fields["hidden_size"]))
+        parameter.set_value(large_weights(rng, key, parameter.shape, model.config.hidden_size))
     model.eval()
     return model
 
@@ -61,6 +76,37 @@ def test_an_embedding_with_a_padding_idx(name):
     engine = RolloutEngine(model)
     engine.update_weights(model)
     assert_serves(engine, model)
+
+
+@pytest.mark.parametrize("change", [{}, {"n_shared_experts": None, "q_lora_rank": None}])
+def test_deepseek_v3_with_its_prediction_layer(tmp_path, change):
+    """PaddleNLP's forward pass fails on a CPU, so the reference is the same weights as transformers holds them."""
+    fields = MOE_FAMILIES["deepseek_v3"] | {"rope_scaling": None, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
+    fields |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "norm_topk_prob": True} | change
+    fields |= {"routed_scaling_factor": 2.5}
+    model = randomised(DeepseekV3ForCausalLM(DeepseekV3Config(**fields)))
+    model.save_pretrained(str(tmp_path), safe_serialization=True)
+    state = {name: tensor.numpy() for name, tensor in model.state_dict().items() if ".layers.3." not in name}
+    state = {name.replace("deepseek_v3.", "model."): a if "embed" in name else a.T for name, a in state.items()}
+    logprobs = []
+    for config, source in (fields | {"rms_norm_eps": 1e-6}, state), (model, model), (tmp_path, tmp_path):
+        with RolloutEngine(config, device="cpu").generating(source) as engine:
+            logprobs.append(engine.generate([PROMPT], SamplingParams(max_tokens=6, seed=0))[0].logprobs.tolist())
+    assert logprobs[0] == logprobs[1] == logprobs[2]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("tensors", [None, "np", "pd"])
+def test_a_padded_batch_needs_the_mask_that_paddlenlp_leaves_out_by_default(side, tensors):
+    words = Tokenizer(models.WordLevel({"<pad>": 0, "a": 1, "b": 2}, "<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PretrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", padding_side=side)
+    encode = functools.partial(tokenizer, ["a b", "b"], padding=True, return_tensors=tensors)
+    with RolloutEngine(FAMILIES["llama"], device="cpu", tokenizer=tokenizer).session() as session:
+        with pytest.raises(RolloutError, match="return_attention_mask=True"):
+            session.submit(encode())
+        session.submit(encode(return_attention_mask=True))
+        assert [sample.prompt_ids for sample in session.abort()] == [[1, 2], [2]]
 
 
 def test_an_optimiser_step_reaches_the_engine():
