@@ -57,6 +57,7 @@ CASES = {
     ),
     "eos_token_ids has more than": lambda: build(eos_token_ids=range(HUGE)),
     "max_model_len must be": lambda: build(LLAMA | {"max_position_embeddings": HUGE}, max_model_len=HUGE),
+    "a side above 262143": lambda: build(LLAMA | {"intermediate_size": 2**17}),
     "over all 500 layers": lambda: build(MOE | {"num_hidden_layers": 501, "num_experts": 8000}),
     "vision_config.depth": lambda: build(VISION | {"vision_config": {"depth": HUGE}}),
     "num_nextn_predict_layers": lambda: build(MOE_FAMILIES["deepseek_v3"] | {"num_nextn_predict_layers": HUGE}),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from rollout.errors import RolloutError
+from rollout.limits import WIDEST_MATRIX
 from rollout.models.config import ModelConfig
 from rollout.models.mixture import Mixture
 from rollout.models.shards import Cut, Held, held_channels, held_expert_channels, held_experts, held_heads, whole
@@ -203,6 +204,9 @@ class Decoder:
         return self._declare(name, Cut({module: whole(rows)}, whole(columns) if columns else None), dtype)
 
     def _declare(self, name: str, cut: Cut, dtype: str | None = None, scale_rows: int = 0) -> Weight:
+        sides = cut._replace(experts=None).shape
+        if any(side > WIDEST_MATRIX and side != self.config.vocab_size for side in sides):
+            raise RolloutError(f"the config gives {name} the shape {list(sides)}, with a side above {WIDEST_MATRIX}")
         weight = Weight(name, cut.shape, dtype, scale_rows)
         self.cuts[weight] = cut
         return weight
