@@ -59,7 +59,7 @@ class Tuning:
             aligned = weight.shape[0] % 16 == weight.shape[1] % (4 * FP8_BLOCK) == 0
             if self.lays_scales_for_blas(rows) and weight.scale_rows == FP8_BLOCK and aligned:
                 return None
-            return self._split(self._fp8_tile(rows), rows, weight, 3 * splittable)
+            return self._split(self._fp8_tile(rows, splittable), rows, weight, 3 * splittable)
         # Layers that take only microseconds gain from Triton's quicker start for longer.
         most = SKINNY_ROWS if self.spec.hidden_size <= 2048 else SKINNY_ROWS // 2
         if rows > most or (weight.dtype or self.spec.dtype) == "float32":
@@ -78,7 +78,7 @@ class Tuning:
         """With room for an expert that is busier than most, so that its weights are still read once."""
         rows = min(max(next_power_of_2(int(1.5 * pairs_per_expert) + 1), 16), 128)
         if self.spec.quantization:
-            return ProductTile(min(rows, 64), 64 if rows <= 32 else 128, FP8_BLOCK, 1, 4 if rows <= 32 else 3, 4)
+            return ProductTile(min(rows, 64), 64 if rows <= 32 else 128, FP8_BLOCK, 1, 4 if rows == 32 else 3, 4)
         width, depth, stages, warps = (
             (64, 128, 3, 4) if rows <= 32 else (128, 64, 3, 4) if rows == 64 else (128, 64, 3, 8)
         )
@@ -88,9 +88,9 @@ class Tuning:
         depth = 128 // ITEM_BYTES[self.spec.dtype]
         return ProductTile(16, 64, depth, 1, 4, 4) if rows <= 32 else ProductTile(64, 128, depth, 1, 3, 4)
 
-    def _fp8_tile(self, rows: int) -> ProductTile:
+    def _fp8_tile(self, rows: int, splittable: bool) -> ProductTile:
         """Small enough that three share a multiprocessor: one multiplies while the others scale their sums."""
-        width, stages = (64, 5 if rows <= 16 else 4) if rows <= SKINNY_ROWS else (128, 3)
+        width, stages = (64, 6 if splittable and rows <= 32 else 4) if rows <= SKINNY_ROWS else (128, 3)
         return ProductTile(min(max(next_power_of_2(rows), 16), 64), width, FP8_BLOCK, 1, stages, 4)
 
     def _split(self, tile: ProductTile, rows: int, weight: Weight, crowding: int) -> ProductTile:

@@ -1,4 +1,7 @@
-"""What comes before and after latent attention. A page of one layer is [token, latent and then rotated channels]."""
+"""What comes before and after latent attention.
+
+A page of one layer is [token, channel]: the latent, the first of each rotated pair, and then the second of each.
+"""
 
 import triton
 import triton.language as tl
@@ -8,13 +11,14 @@ from rollout_kernels.cuda.kernels.rows import projected
 
 
 @triton.jit
-def _rotary(angles: tl.tensor, HALF: tl.constexpr, INTERLEAVED: tl.constexpr) -> tl.tuple:
-    """For each rotated channel: itself, its partner, and the factors of the two."""
-    channel = tl.arange(0, triton.next_power_of_2(2 * HALF))[None, :]
-    pair, second = (channel // 2, channel % 2) if INTERLEAVED else (channel % HALF, channel // HALF % 2)
-    partner = channel + (1 - 2 * second) * (1 if INTERLEAVED else HALF)
-    cos, sin = tl.load(angles + pair, channel < 2 * HALF, 0.0), tl.load(angles + HALF + pair, channel < 2 * HALF, 0.0)
-    return channel, partner, cos, sin * (2 * second - 1)
+def _store_rotated(
+    out: tl.tensor, wanted: tl.tensor, a: tl.tensor, b: tl.tensor, angles: tl.tensor, HALF: tl.constexpr
+) -> None:
+    pair = tl.arange(0, a.shape[1])[None, :]
+    inside = wanted & (pair < HALF)
+    cos, sin = tl.load(angles + pair, inside, 0.0), tl.load(angles + HALF + pair, inside, 0.0)
+    tl.store(out + pair, a * cos - b * sin, inside)
+    tl.store(out + HALF + pair, b * cos + a * sin, inside)
 
 
 @triton.jit
@@ -62,11 +66,10 @@ def cache_latent(
     if query_gain is not None:
         _norm_into(query_latents + row * QUERY_WIDTH, True, parts, query_gain, QUERY_WIDTH, WIDTH, SPLITS, EPS)
     _norm_into(cached, running, parts + QUERY_WIDTH, gain, RANK, WIDTH, SPLITS, EPS)
-    channel, partner, cos, sin = _rotary(angles + row * 2 * HALF, HALF, INTERLEAVED)
-    key, inside = parts + QUERY_WIDTH + RANK, channel < 2 * HALF
-    rotated = projected(key, None, channel, inside, rows, WIDTH, SPLITS) * cos
-    rotated += projected(key, None, partner, inside, rows, WIDTH, SPLITS) * sin
-    tl.store(cached + RANK + channel, rotated, inside & running)
+    key, pair = parts + QUERY_WIDTH + RANK, tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    a = projected(key, None, 2 * pair if INTERLEAVED else pair, pair < HALF, rows, WIDTH, SPLITS)
+    b = projected(key, None, 2 * pair + 1 if INTERLEAVED else HALF + pair, pair < HALF, rows, WIDTH, SPLITS)
+    _store_rotated(cached + RANK, running, a, b, angles + row * 2 * HALF, HALF)
 
 
 @triton.jit
@@ -110,7 +113,14 @@ def multiply_by_head(
     tl.store(out + n, total * SCALE, (m < rows) & (n < WIDTH))
     if ABSORB:  # noqa: SIM102 (one is settled at compile time)
         if tl.program_id(0) == 0:
-            channel, partner, cos, sin = _rotary(angles + tl.minimum(m, rows - 1) * ROTATED, HALF, INTERLEAVED)
-            inside = (m < rows) & (channel < ROTATED)
-            own, other = tl.load(inputs + DEPTH + channel, inside, 0.0), tl.load(inputs + DEPTH + partner, inside, 0.0)
-            tl.store(out + WIDTH + channel, (own.to(tl.float32) * cos + other.to(tl.float32) * sin) * SCALE, inside)
+            PAIRS: tl.constexpr = triton.next_power_of_2(HALF)
+            if INTERLEAVED:  # read whole, because every other channel would be a load of its own
+                channel = tl.arange(0, 2 * PAIRS)[None, :]
+                both = tl.load(inputs + DEPTH + channel, (m < rows) & (channel < ROTATED), 0.0)
+                a, b = tl.split(tl.reshape(both, (BLOCK_M, PAIRS, 2)))
+            else:
+                pair = tl.arange(0, PAIRS)[None, :]
+                a = tl.load(inputs + DEPTH + pair, (m < rows) & (pair < HALF), 0.0)
+                b = tl.load(inputs + DEPTH + HALF + pair, (m < rows) & (pair < HALF), 0.0)
+            a, b = a.to(tl.float32) * SCALE, b.to(tl.float32) * SCALE
+            _store_rotated(out + WIDTH, m < rows, a, b, angles + m * ROTATED, HALF)
