@@ -37,7 +37,13 @@ class Place(ABC):
         self._device, self._place = device, paddle.device._convert_to_place(str(device))
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return paddle.to_tensor(array, place=self._place)
+        return self._tensor(array, zero_copy=False)
+
+    def _tensor(self, array: np.ndarray, zero_copy: bool) -> Tensor:
+        """`paddle.to_tensor` and `Tensor(...)` leak 100 bytes a call, which in a week is gigabytes."""
+        tensor = paddle._C_ops.empty([0], paddle.float32, self._place)
+        tensor.get_tensor().set(array, self._place, zero_copy)
+        return tensor
 
     def empty(self, shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Tensor]:
         """Tensors of garbage, to be dropped together. `paddle.empty` takes no place in Paddle 3.0."""
@@ -199,7 +205,7 @@ class Host(Place):
         return np.matmul(first, second, order="C")
 
     def _share(self, array: np.ndarray) -> Tensor:
-        return Tensor(value=array, place=self._place, zero_copy=True)  # type: ignore[call-overload]
+        return self._tensor(array, zero_copy=True)
 
 
 def _array(tensor: Any) -> np.ndarray:
