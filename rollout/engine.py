@@ -23,10 +23,10 @@ from rollout.parallel.solo import SLEEP, Duties
 from rollout.parallel.start import join
 from rollout.placement import place
 from rollout.requests import Requests
-from rollout.results import Rollouts
+from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.scheduler import Scheduler
-from rollout.session import Session, in_order
+from rollout.session import Session
 from rollout.stats import Stats
 from rollout.weights.updater import WeightUpdater
 from rollout.weights.wire import Endpoint, Key
@@ -191,13 +191,13 @@ class RolloutEngine:
                         samples.append(sample)
                 except (PeerError, WeightsError) as error:
                     if self._clients:
-                        error.samples, can_go_on = in_order([*samples, *session.abort()]), True
+                        error.samples, can_go_on = _in_order([*samples, *session.abort()]), True
                     raise
         except BaseException:
             if not can_go_on:
                 session._uncount()  # or a rank whose own prompts were accepted would be one ahead
             raise
-        return in_order(samples)
+        return _in_order(samples)
 
     @guarded("session")
     def session(self) -> Session:
@@ -419,6 +419,10 @@ class RolloutEngine:
         self._check_open()
         if self._without_weights:
             raise WeightsError(f"the engine has no weights ({self._without_weights}): call update_weights")
+
+
+def _in_order(samples: list[Sample]) -> Rollouts:
+    return Rollouts(sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index)))
 
 
 def _addresses(prefill: Any) -> Sequence[Any]:

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from rollout.errors import RequestError, RolloutError
+from rollout.errors import RolloutError
 from rollout.guard import Guard, guarded
 from rollout.parallel.solo import LEAVE, Solo
-from rollout.requests import Requests
+from rollout.requests import Requests, tag_filter
 from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import Job
@@ -79,16 +79,15 @@ class Session:
     @guarded("abort")
     def abort(self, tags: Iterable[Any] | None = None) -> Rollouts:
         """Return the pending samples with these tags, or all of them, finished or not. The session stays open."""
-        if isinstance(tags, str) or not isinstance(tags, Iterable | None):
-            raise RequestError(f"tags must be a list of tags, not {tags!r}")
-        chosen = None if tags is None else list(tags)
+        chosen = tag_filter(tags)
         with self._team.all_or_none():
-            jobs = [job for job in self._pending if chosen is None or job.group.tag in chosen]
+            jobs = [job for job in self._pending if chosen(job.group.tag)]
             self._scheduler.abort(set(jobs))
         for job in jobs:
             if job.finish_reason == "broken":  # the tokens before the fault are sound
                 job.finish_reason = "abort"
-        return in_order(self._deliver(jobs))
+        jobs.sort(key=lambda job: (job.group.prompt_index, job.sample_index))
+        return Rollouts(self._deliver(jobs))
 
     def __enter__(self) -> "Session":
         return self
@@ -139,7 +138,3 @@ class Session:
                     f"{job.sample_index} are not finite: the activations overflow the engine's dtype"
                 )
         return jobs
-
-
-def in_order(samples: Iterable[Sample]) -> Rollouts:
-    return Rollouts(sorted(samples, key=lambda sample: (sample.prompt_index, sample.sample_index)))

@@ -1,7 +1,8 @@
 """A decode engine's connection to one prefill engine."""
 
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -28,7 +29,9 @@ class PrefillClient:
     def __init__(self, endpoint: wire.Endpoint, spec: ModelSpec, transport: Callable[[Peer, bool], Channel]) -> None:
         self._endpoint, self._spec, self._transport = endpoint, spec, transport
         self._thread = ThreadPoolExecutor(1, "rollout-prefill")
-        self._fetches: list[Future[Routes]] = []
+        self._round = 0  # a fetch from before the last `cancel` does nothing
+        self._idle = threading.Event()
+        self._idle.set()
         self._connected = self._in_phase = False
 
     def begin_phase(self, identity: Identity) -> None:
@@ -47,9 +50,7 @@ class PrefillClient:
     def fetch(self, identity: Identity, prompts: list[Prompt], pages: Ints) -> Future[Routes]:
         """Start filling these pages, which are those that the prompts lack, in order."""
         self._channel.follow()  # steps that are still running may write to them, for their last owners
-        self._fetches = [fetch for fetch in self._fetches if not fetch.done() or fetch.exception()]
-        self._fetches.append(self._thread.submit(self._fetch, identity, prompts, pages))
-        return self._fetches[-1]
+        return self._thread.submit(self._fetch_unless_cancelled, self._round, identity, prompts, pages)
 
     def store(self) -> None:
         if self._connected:
@@ -57,12 +58,11 @@ class PrefillClient:
 
     def cancel(self) -> None:
         """Afterwards nothing more is written to the cache. A connection that has failed is dropped."""
-        started = [fetch for fetch in reversed(self._fetches) if not fetch.cancel()]
-        if wait(started, GRACE_SECONDS).not_done:
+        self._round += 1
+        if not self._idle.wait(GRACE_SECONDS):
             self._link.stopped.set()
-        failed = [fetch for fetch in started if fetch.exception()]  # waits for each
-        self._fetches = []
-        if failed or (self._connected and self._link.stopped.is_set()):
+            self._idle.wait()
+        if self._connected and self._link.stopped.is_set():
             self._disconnect()
         self.store()
 
@@ -90,6 +90,13 @@ class PrefillClient:
         self._link.stopped.set()
         self._link.close()
         self._channel.close()
+
+    def _fetch_unless_cancelled(self, asked_in: int, *order: Any) -> Routes:
+        self._idle.clear()
+        try:
+            return self._fetch(*order) if asked_in == self._round else []
+        finally:
+            self._idle.set()
 
     def _fetch(self, identity: Identity, prompts: list[Prompt], pages: Ints) -> Routes:
         link, channel = self._link, self._channel
