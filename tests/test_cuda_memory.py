@@ -16,10 +16,12 @@ from rollout import DeviceMemoryError, RolloutEngine, SamplingParams
 pytestmark = pytest.mark.gpu
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 MIB = 1 << 20
+SETTINGS = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
 
 
-def free_bytes():
-    gc.collect()
+def free_bytes(collect=True):
+    if collect:
+        gc.collect()
     torch.cuda.synchronize()
     return torch.cuda.mem_get_info()[0]
 
@@ -84,12 +86,26 @@ def test_a_dropped_engine_frees_its_memory(model):
     engine.generate([[5, 6]], GREEDY)
     held, before = engine.memory().total, free_bytes()
     del engine
-    assert free_bytes() - before >= held
+    assert free_bytes(collect=False) - before >= held
 
 
-@pytest.mark.parametrize("setting", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])
+def test_sleep_frees_the_cache_and_leaves_the_allocators_setting(model):
+    settings, engine = [os.environ.get(name) for name in SETTINGS], RolloutEngine(model)
+    with engine.generating(model):
+        samples = engine.generate([[5, 6]], GREEDY)
+        held, before = engine.memory(), free_bytes()
+    assert free_bytes() - before >= held.total > held.kv > 0
+    assert_on_policy(model, samples)
+    assert [os.environ.get(name) for name in SETTINGS] == settings
+    block = torch.empty(100 * MIB, dtype=torch.uint8, device="cuda")
+    segments = torch.cuda.memory_snapshot()
+    (segment,) = [each for each in segments if 0 <= block.data_ptr() - each["address"] < each["total_size"]]
+    assert segment["is_expandable"] == ("expandable_segments:True" in settings)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
 def test_expandable_segments_change_nothing(setting):
-    selection = "cached_blocks or without_memory or dropped_engine"
+    selection = "cached_blocks or without_memory or dropped_engine or allocators_setting"
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", selection]
     subprocess.run(command, env=os.environ | {setting: "expandable_segments:True"}, check=True)
 

@@ -1,111 +1,19 @@
-"""Random use of an engine whose backend draws each token from a hash of what its pages really hold."""
+"""Random use of an engine, against a simple model of it. Each token shows the context and weights that it came from."""
 
+import sys
 import threading
-import zlib
+from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from tiny import FAMILIES
+from hashing_backend import CONFIG, VOCABULARY, HashingBackend, assert_right, weights
+from interrupts import HOOKS, interrupt, points
 
-from rollout import RolloutEngine, SamplingParams, send_weights
+from rollout import DeviceMemoryError, RolloutEngine, SamplingParams, WeightsError, send_weights
 from rollout.placement import Placement
-from rollout.scheduling.streams import uniform_pairs
-from rollout_examples.benchmark import random_weights
-from rollout_kernels.backend import Limits, Memory
-from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Drawn, pages_for
 
-CONFIG, VOCABULARY, END = FAMILIES["llama"], 40, 2
-WEIGHTS = random_weights(CONFIG, "cpu", "float32")
-
-
-def next_token(context, version, draw):
-    return zlib.crc32(np.array([*context, version, draw * 2**24], np.int64).tobytes()) % VOCABULARY
-
-
-class PageCopier:
-    """A `Channel` that writes at once, from whichever thread. Each layer carries the same values."""
-
-    def __init__(self, backend, peer):
-        self.backend, self.peer = backend, peer
-
-    def send(self, layer, pages):
-        self.peer.send_array(self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages])
-
-    def receive(self, layer, pages):
-        self.peer.fill(values := np.empty((len(pages), PAGE_SIZE, 3), int))
-        self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages] = values
-
-    follow = finish = store = close = lambda self: None
-
-
-class HashingBackend:
-    exchange = None
-
-    def __init__(self, pages, lag):
-        self.limits = Limits(seats=12, prefill_tokens=40, lag=lag, page_bytes=2**28)
-        self.most_pages, self.version = pages, 0
-        self.release(False)
-
-    def release(self, keep_weights):
-        self.cache, self.pages = np.full((self.most_pages * PAGE_SIZE, 3), -1), 0  # token, position, version
-        self.table, self.last = {}, {}
-
-    def write_weights(self, tensors, copies):
-        return []
-
-    def acquire_weights(self):
-        self.version += 1
-
-    def fingerprint(self):
-        return str(self.version)
-
-    def transport(self):
-        return lambda peer, sending: PageCopier(self, peer)
-
-    def grow_cache(self, pages):
-        self.pages = max(self.pages, min(pages, self.most_pages))
-        return self.pages
-
-    def read(self, spans, index, width, end):
-        slots = np.arange(spans.start[index], end)
-        slots = slots[(slots < spans.gap[index]) | (slots >= pages_for(spans.gap[index]) * PAGE_SIZE)]
-        pages = np.array([self.table[spans.seat[index] * width + page] for page in slots // PAGE_SIZE])
-        return self.cache[pages * PAGE_SIZE + slots % PAGE_SIZE]
-
-    def run(self, batch):
-        self.table.update(zip(batch.changed_pages.tolist(), batch.page_table.flat[batch.changed_pages], strict=True))
-        rows = zip(batch.token_ids, batch.seats, strict=True)
-        ids = np.array([self.last[seat] if token == PREVIOUS_TOKEN else token for token, seat in rows])
-        assert batch.cache_slots.max() < self.pages * PAGE_SIZE
-        self.cache[batch.cache_slots[ids >= 0]] = np.c_[ids, batch.positions, ids * 0 + self.version][ids >= 0]
-        for layer in range(CONFIG["num_hidden_layers"] if batch.on_cached else 0):
-            batch.on_cached(layer)
-        drawn, width, shared = np.full(len(ids), FINISHED, np.int32), batch.page_table.shape[1], batch.shared
-        for index, row in enumerate(batch.spans.first_token + batch.spans.token_count - 1):
-            if ids[row] < 0:
-                continue
-            sharing = np.flatnonzero((shared.first_token <= row) & (row < shared.first_token + shared.token_count))
-            parts = [self.read(shared, span, width, shared.end[span]) for span in sharing]
-            context = np.concatenate([*parts, self.read(batch.spans, index, width, batch.spans.end[index])])
-            assert context[:, 1:].tolist() == [[position, self.version] for position in range(batch.positions[row] + 1)]
-            if batch.sampling is not None:
-                drawn[row] = next_token(context[:, 0], self.version, batch.sampling.block_draw[row])
-                self.last[batch.seats[row]] = FINISHED if drawn[row] == END else drawn[row]
-        return lambda: batch.sampling and Drawn(drawn, *np.zeros((2, len(ids)), np.float32))
-
-    memory = Memory
-    acquire_workspace = connect = close = lambda self: None
-
-
-def assert_right(sample):
-    positions = np.arange(len(sample.token_ids), dtype=np.int32)
-    draws, _ = uniform_pairs(np.full(len(positions), sample.stream, np.uint64), positions)
-    for index in np.flatnonzero(sample.response_mask):
-        context = sample.prompt_ids + sample.token_ids[:index]
-        assert sample.token_ids[index] == next_token(context, sample.versions[index], draws[index])
-    turn, budget = sample.token_ids[sample.turn_start :], sample.params.max_tokens
-    assert END not in turn[:-1]
-    assert sample.finish_reason == ("stop" if END in turn else "length" if len(turn) == budget else "abort")
+ACTIONS = {"poll": 150, "submit": 16, "resume": 16, "abort": 6, "update": 3, "sleep": 3, "fail": 2, "squeeze": 2}
 
 
 @pytest.fixture(params=[0, 2], ids=["alone", "split"])
@@ -122,43 +30,189 @@ def prefill(request, tmp_path_factory, monkeypatch):
         server.close()
 
 
+def engine_on(backend, monkeypatch, **options):
+    monkeypatch.setattr(Placement, "open", lambda *_: backend)
+    return RolloutEngine(CONFIG, device="cpu", timeout=30, **options)
+
+
+class User:
+    """Makes calls, and knows what each must do."""
+
+    def __init__(self, engine, session, backend, prefill, seed):
+        self.engine, self.session, self.backend, self.prefill = engine, session, backend, prefill
+        self.rng = np.random.default_rng(seed)
+        self.opening = self.rng.integers(3, VOCABULARY, 70).tolist()
+        self.version, self.has_weights = 0, False
+        self.owed, self.delivered = Counter(), []  # by tag
+
+    def take(self, samples):
+        for sample in samples:
+            assert_right(sample)
+            self.owed[sample.tag] -= 1
+            self.delivered.append(sample)
+
+    def submit(self):
+        rng = self.rng
+        stops = rng.integers(VOCABULARY, size=rng.integers(2)).tolist()
+        params = SamplingParams(n=int(rng.integers(1, 5)), max_tokens=int(rng.integers(1, 50)), stop_token_ids=stops)
+        prompt = self.opening[: rng.choice([0, 16, 32, 33, 69])] + rng.integers(3, 5, rng.integers(1, 3)).tolist()
+        self.session.submit([prompt], params, tags=[tag := rng.integers(3)])
+        self.owed[tag] += params.n
+
+    def resume(self):
+        if self.delivered and len((sample := self.delivered[-1]).token_ids) < 70:
+            self.session.submit(sample.extend(self.opening[: self.rng.integers(20)]) if sample.finished else sample)
+            self.owed[sample.tag] += 1
+
+    def abort(self):
+        self.take(self.session.abort([tag := self.rng.integers(3)]))
+        assert not self.owed[tag]
+
+    def poll(self):
+        try:
+            self.take(self.session.poll())
+        except WeightsError:
+            assert not self.has_weights
+            self.update()
+        except DeviceMemoryError:
+            assert self.backend.room < 14 and self.engine.memory().kv == 0
+            self.backend.room = self.backend.most_pages
+
+    def update(self):
+        if not self.backend.room:
+            with pytest.raises(DeviceMemoryError):
+                self.engine.update_weights(weights(-1), layout="torch")
+            self.backend.room = self.backend.most_pages
+            return
+        self.version, self.has_weights = self.version + 1, True
+        self.engine.update_weights(weights(self.version), layout="torch")
+        for address in self.prefill:
+            send_weights(weights(self.version), address, timeout=30)
+
+    def fail(self):
+        """A wrong name leaves the old weights, and NaN leaves none."""
+        late = self.backend.room and self.rng.integers(2)
+        with pytest.raises(WeightsError):
+            self.engine.update_weights(weights(np.nan) if late else weights(-1) | {"odd": np.ones(1)}, layout="torch")
+        self.has_weights &= not late
+
+    def sleep(self):
+        self.engine.sleep(keep_weights := bool(self.rng.integers(2)))
+        self.has_weights &= keep_weights
+        assert self.engine.memory().kv == 0
+
+    def squeeze(self):
+        """The trainer takes memory, or gives it back."""
+        self.backend.room = int(self.rng.choice([0, 3, 9, self.backend.most_pages]))
+        self.sleep()
+
+    def check(self):
+        assert self.session.pending == self.owed.total()
+        assert (self.engine.version, self.engine.memory().weights) == (self.version, self.has_weights)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_every_sample_sees_its_own_context_and_no_page_is_lost(seed, prefill, monkeypatch):
-    def update():
-        for address in prefill:
-            send_weights(WEIGHTS, address, timeout=30)
-        engine.update_weights(WEIGHTS, layout="torch")
-
-    rng = np.random.default_rng(seed)
     backend = HashingBackend(pages=[14, 30, 400][seed % 3], lag=seed % 2 * 2)
-    monkeypatch.setattr(Placement, "open", lambda *_: backend)
-    engine = RolloutEngine(CONFIG, device="cpu", seed=seed, prefill=prefill or None, timeout=30)
-    opening = rng.integers(3, VOCABULARY, 70).tolist()
-    update()
-    delivered, submitted = [], 0
+    engine = engine_on(backend, monkeypatch, seed=seed, prefill=prefill or None)
     with engine.session() as session:
-        for action in rng.choice(
-            ["poll", "submit", "resume", "abort", "update", "sleep"], 300, p=np.array([78, 8, 9, 3, 1, 1]) / 100
-        ):
-            if action == "submit":
-                params = SamplingParams(n=int(rng.integers(1, 5)), max_tokens=int(rng.integers(1, 50)))
-                prompt = opening[: rng.choice([0, 16, 32, 33, 69])] + rng.integers(3, 5, rng.integers(1, 3)).tolist()
-                session.submit([prompt], params, tags=[rng.integers(3)])
-                submitted += params.n
-            elif action == "resume" and delivered and len((sample := delivered[-1]).token_ids) < 70:
-                session.submit(sample.extend(opening[: rng.integers(20)]) if sample.finished else sample)
-                submitted += 1
-            elif action == "abort":
-                delivered += session.abort([rng.integers(3)])
-            elif action == "update":
-                update()
-            elif action == "sleep":
-                engine.sleep(keep_weights=True)
-            else:
-                delivered += session.poll()
-        delivered += session
-    assert len(delivered) == submitted
-    for sample in delivered:
-        assert_right(sample)
+        user, odds = User(engine, session, backend, prefill, seed), np.array([*ACTIONS.values()])
+        for action in user.rng.choice([*ACTIONS], 300, p=odds / odds.sum()):
+            getattr(user, action)()
+            user.check()
+        while session.pending:
+            user.poll()
+    assert not any(user.owed.values())
     assert engine._scheduler._pool.available == backend.pages
     engine.close()
+
+
+@HOOKS
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupted_session_goes_on_and_loses_no_sample(hook, monkeypatch):
+    """Memory is short, so that samples are preempted too."""
+
+    def start():
+        engine.update_weights(weights(1), version=1, layout="torch")
+        session, params = engine.session(), SamplingParams(n=2, max_tokens=19, seed=2)
+        session.submit([[5] * 18, [5] * 17, [6]], params, tags=["a", "b", "c"])
+        return session, []
+
+    def work():
+        for step in range(20):
+            delivered.extend(session.poll())
+            if step == 1:
+                delivered.extend(session.abort(["c"]))
+                engine.update_weights(weights(2), version=2, layout="torch")
+                session.submit([[7, 8]], SamplingParams(max_tokens=2, seed=1), tags=["d"])
+        engine.sleep(keep_weights=True)
+
+    engine = engine_on(backend := HashingBackend(pages=24, lag=2), monkeypatch)
+    session, delivered = start()
+    backend.room = 7
+    chosen = points(hook, work, 100, "scheduling|session|engine")
+    assert engine.stats()["preemptions"]
+    for point in chosen:
+        print(point)
+        session.abort()
+        session, delivered = start()
+        interrupt(hook, work, point)
+        engine.update_weights(weights(3), version=3, layout="torch")
+        for _ in range(100):
+            delivered += session.poll()
+        assert not session.pending
+        for sample in delivered:
+            assert_right(sample)
+        names = Counter((sample.tag, sample.sample_index) for sample in delivered)
+        assert max(names.values()) == 1
+        # But for those on their way back to the caller.
+        assert len(names.keys() - {("d", 0)}) == 6 or point[0][0].endswith("session.py")
+        assert engine._scheduler._pool.available == backend.pages
+
+
+@pytest.mark.parametrize("prefill", [2], indirect=True)
+def test_an_interrupt_with_pages_on_their_way_spoils_no_later_sample(prefill, monkeypatch):
+    def phase(prompts=([5] * 40, [6] * 30, [7] * 20)):
+        samples = engine.generate(prompts, SamplingParams(max_tokens=2, seed=0))
+        engine.sleep(keep_weights=True)
+        return samples
+
+    engine = engine_on(HashingBackend(pages=30, lag=2), monkeypatch, prefill=prefill)
+    for address in prefill:
+        send_weights(weights(1), address, timeout=30)
+    engine.update_weights(weights(1), layout="torch")
+    phase()
+    for point in points(sys.setprofile, phase, 40, "disaggregation"):
+        print(point)
+        interrupt(sys.setprofile, phase, point)
+        for sample in phase([[8] * 50, [9] * 40]):
+            assert_right(sample)
+    engine.close()
+
+
+def test_samples_aborted_after_an_interrupt_keep_their_tokens(monkeypatch):
+    def press_ctrl_c(batch):
+        raise KeyboardInterrupt
+
+    engine = engine_on(backend := HashingBackend(pages=30, lag=0), monkeypatch, eos_token_ids=[100])
+    engine.update_weights(weights(1), layout="torch")
+    with engine.session() as session:
+        session.submit([[5, 6]], SamplingParams(n=2))
+        for _ in range(20):
+            session.poll()
+        backend.run = press_ctrl_c
+        with suppress(KeyboardInterrupt):
+            session.poll()
+        assert [len(sample.token_ids) for sample in session.abort()] == [19, 19]
+
+
+def test_a_session_that_never_empties_keeps_nothing_of_earlier_requests(monkeypatch):
+    engine = engine_on(backend := HashingBackend(pages=400, lag=2), monkeypatch, eos_token_ids=[100])
+    engine.update_weights(weights(1), layout="torch")
+    with engine.session() as session:
+        session.submit([[5]], SamplingParams(max_tokens=500))
+        for index in range(100):
+            session.submit([[6]], SamplingParams(max_tokens=1, stop_token_ids=[101 + index]))
+            session.poll()
+        assert session.pending
+    assert backend.longest_lists < 50

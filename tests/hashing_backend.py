@@ -1,0 +1,123 @@
+"""A backend that draws each token from a hash of what its pages really hold, and the check of its samples."""
+
+import zlib
+
+import numpy as np
+from tiny import FAMILIES
+
+from rollout.scheduling.streams import uniform_pairs
+from rollout_examples.benchmark import random_weights
+from rollout_kernels.backend import Limits, Memory
+from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Drawn, pages_for
+
+CONFIG, VOCABULARY, END = FAMILIES["llama"], 40, 2
+_WEIGHTS = random_weights(CONFIG, "cpu", "float32")
+_MARKED = "norm.weight"
+
+
+def weights(version):
+    """The backend reads the version from them. NaN fails once it is written."""
+    return _WEIGHTS | {_MARKED: np.full_like(_WEIGHTS[_MARKED], version)}
+
+
+def next_token(context, version, draw):
+    return zlib.crc32(np.array([*context, version, draw * 2**24], np.int64).tobytes()) % VOCABULARY
+
+
+class PageCopier:
+    """A `Channel` that writes at once, from whichever thread. Each layer carries the same values."""
+
+    def __init__(self, backend, peer):
+        self.backend, self.peer = backend, peer
+
+    def send(self, layer, pages):
+        self.peer.send_array(self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages])
+
+    def receive(self, layer, pages):
+        self.peer.fill(values := np.empty((len(pages), PAGE_SIZE, 3), int))
+        self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages] = values
+
+    follow = finish = store = close = lambda self: None
+
+
+class HashingBackend:
+    exchange = None
+
+    def __init__(self, pages, lag):
+        self.limits = Limits(seats=12, prefill_tokens=40, lag=lag, page_bytes=2**28)
+        self.most_pages = self.room = pages  # the trainer may leave less room
+        self.longest_lists = 0
+        self.release(False)
+
+    def release(self, keep_weights):
+        self.pages, self.table, self.last = 0, {}, {}
+        self.cache = np.full((self.most_pages * PAGE_SIZE, 3), -1)  # token, position, version
+        self.version = self.version if keep_weights else None
+
+    def write_weights(self, tensors, copies):
+        for copy in copies:
+            if copy.target.name == _MARKED:
+                if np.isnan(version := tensors[copy.source][0]):
+                    return [copy]
+                self.version = int(version)
+        return []
+
+    def acquire_weights(self):
+        if not self.room:
+            raise MemoryError("no room")
+
+    def fingerprint(self):
+        return str(self.version)
+
+    def transport(self):
+        return lambda peer, sending: PageCopier(self, peer)
+
+    def grow_cache(self, pages):
+        self.pages = max(self.pages, min(pages, self.room))
+        return self.pages
+
+    def read(self, spans, index, width, end):
+        slots = np.arange(spans.start[index], end)
+        slots = slots[(slots < spans.gap[index]) | (slots >= pages_for(spans.gap[index]) * PAGE_SIZE)]
+        pages = np.array([self.table[spans.seat[index] * width + page] for page in slots // PAGE_SIZE])
+        return self.cache[pages * PAGE_SIZE + slots % PAGE_SIZE]
+
+    def run(self, batch):
+        self.table.update(zip(batch.changed_pages.tolist(), batch.page_table.flat[batch.changed_pages], strict=True))
+        self.longest_lists = max(self.longest_lists, len(batch.id_lists))
+        rows = zip(batch.token_ids, batch.seats, strict=True)
+        ids = np.array([self.last[seat] if token == PREVIOUS_TOKEN else token for token, seat in rows])
+        assert batch.cache_slots.max() < self.pages * PAGE_SIZE
+        self.cache[batch.cache_slots[ids >= 0]] = np.c_[ids, batch.positions, ids * 0 + self.version][ids >= 0]
+        for layer in range(CONFIG["num_hidden_layers"] if batch.on_cached else 0):
+            batch.on_cached(layer)
+        drawn, width, shared = np.full(len(ids), FINISHED, np.int32), batch.page_table.shape[1], batch.shared
+        for index, row in enumerate(batch.spans.first_token + batch.spans.token_count - 1):
+            if ids[row] < 0:
+                continue
+            sharing = np.flatnonzero((shared.first_token <= row) & (row < shared.first_token + shared.token_count))
+            parts = [self.read(shared, span, width, shared.end[span]) for span in sharing]
+            context = np.concatenate([*parts, self.read(batch.spans, index, width, batch.spans.end[index])])
+            assert context[:, 1:].tolist() == [[position, self.version] for position in range(batch.positions[row] + 1)]
+            if batch.sampling is not None:
+                drawn[row] = next_token(context[:, 0], self.version, batch.sampling.block_draw[row])
+                stops = batch.id_lists[batch.sampling.stop_start[row] : batch.sampling.stop_end[row]]
+                self.last[batch.seats[row]] = FINISHED if drawn[row] in stops else drawn[row]
+        return lambda: batch.sampling and Drawn(drawn, *np.zeros((2, len(ids)), np.float32))
+
+    def memory(self):
+        return Memory(weights=int(self.version is not None), kv=self.pages)
+
+    acquire_workspace = connect = close = lambda self: None
+
+
+def assert_right(sample):
+    positions = np.arange(len(sample.token_ids), dtype=np.int32)
+    draws, _ = uniform_pairs(np.full(len(positions), sample.stream, np.uint64), positions)
+    for index in np.flatnonzero(sample.response_mask):
+        context = sample.prompt_ids + sample.token_ids[:index]
+        assert sample.token_ids[index] == next_token(context, sample.versions[index], draws[index])
+    turn, budget = sample.token_ids[sample.turn_start :], sample.params.max_tokens
+    stops = np.isin(turn, [END, *sample.params.stop_token_ids])
+    assert not stops[:-1].any() and len(turn) <= budget
+    assert sample.finish_reason == ("stop" if stops.any() else "length" if len(turn) == budget else "abort")
