@@ -29,7 +29,7 @@ from rollout.scheduling.scheduler import Scheduler
 from rollout.session import Session
 from rollout.stats import Stats
 from rollout.weights.updater import WeightUpdater
-from rollout.weights.wire import Endpoint, Key
+from rollout.wire import Endpoint, Key
 from rollout_kernels.backend import Channel, Memory, Peer
 from rollout_kernels.batch import pages_for
 

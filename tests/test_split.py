@@ -16,9 +16,8 @@ from tiny import FAMILIES, MOE_FAMILIES, tiny_model
 from tiny_vision import IMAGE, IMAGE_START, processed, vision_errors, vision_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from rollout import PeerError, RolloutEngine, RolloutError, SamplingParams, WeightsError, send_weights
+from rollout import PeerError, RolloutEngine, RolloutError, SamplingParams, WeightsError, send_weights, wire
 from rollout.disaggregation import client, prefiller
-from rollout.weights import wire
 from rollout_examples import disaggregated
 
 backend = pytest.importorskip("rollout_kernels.paddle.backend")

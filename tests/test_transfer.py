@@ -16,8 +16,7 @@ from test_fp8 import RAGGED, fp8, fp8_state  # noqa: F401 (a fixture)
 from test_lora import adapted, assert_serves
 from tiny import tiny_model
 
-from rollout import PeerError, RolloutEngine, RolloutError, WeightsError, receive_weights, send_weights
-from rollout.weights import wire
+from rollout import PeerError, RolloutEngine, RolloutError, WeightsError, receive_weights, send_weights, wire
 
 OLD, NEW = tiny_model("llama", seed=1), tiny_model("llama")
 NORM = "model.norm.weight"

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from rollout import wire
 from rollout.disaggregation.protocol import BEGIN, DONE, FORMAT, PREFILL, SLEEP, Identity, Prompt, send_prompts
 from rollout.errors import PeerError, RolloutError
-from rollout.weights import wire
 from rollout_kernels.backend import Channel, Peer
 from rollout_kernels.batch import Ints
 from rollout_kernels.model import ModelSpec

@@ -17,7 +17,7 @@ from rollout.errors import WeightsError
 from rollout.images import KINDS, PIXEL_KEYS, PromptImages, read_images
 from rollout.models.config import ModelConfig
 from rollout.models.vision import Vision
-from rollout.weights.wire import Link
+from rollout.wire import Link
 from rollout_kernels.batch import PAGE_SIZE, Ints, pages_for
 from rollout_kernels.model import ModelSpec
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
+from rollout import wire
 from rollout.disaggregation.prefiller import Prefiller
 from rollout.disaggregation.protocol import BEGIN, DONE, FORMAT, PREFILL, SLEEP, Identity, check_identity, read_prompts
 from rollout.errors import PeerError
 from rollout.models.vision import Vision
-from rollout.weights import wire
 from rollout.weights.transfer import Receiver
 from rollout_kernels.backend import Channel, Peer
 from rollout_kernels.model import ModelSpec

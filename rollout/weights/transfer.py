@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from rollout import wire
 from rollout.models.origin import blank_token_of
-from rollout.weights import wire
 from rollout.weights.checkpoint import open_checkpoint
 from rollout.weights.planner import LAYOUTS
 from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, is_model
-from rollout.weights.wire import Key
+from rollout.wire import Key
 from rollout_kernels.copies import Adapted, Scaled, parts_of
 from rollout_kernels.frameworks import host_view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
