@@ -6,9 +6,9 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -62,14 +62,12 @@ def _device_memory(ordinal: int) -> Any:
     return kind
 
 
-@contextmanager
-def _primary_context(ordinal: int) -> Iterator[Any]:
-    """The context that Paddle and PyTorch use."""
+def _primary_context(ordinal: int, lease: ExitStack) -> Any:
+    """The context that Paddle and PyTorch use. Not a generator, whose clean-up would also run at exit."""
     device = check(cu.cuDeviceGet(ordinal))
-    try:
-        yield check(cu.cuDevicePrimaryCtxRetain(device))
-    finally:
-        cu.cuDevicePrimaryCtxRelease(device)
+    context = check(cu.cuDevicePrimaryCtxRetain(device))
+    lease.callback(cu.cuDevicePrimaryCtxRelease, device)
+    return context
 
 
 class _Current:
@@ -102,7 +100,7 @@ class DriverRuntime:
         self.aborts: list[Callable[[], None]] = []
         self._ordinal = ordinal
         self._lease = ExitStack()
-        self._context = self._lease.enter_context(_primary_context(ordinal))
+        self._context = _primary_context(ordinal, self._lease)
         self._owned, self._graphs = ExitStack(), ExitStack()
         self._kernels: dict[Hashable, tuple[Any, Any]] = {}
         self._values = np.zeros(64, np.int64)  # Triton adds null scratch pointers after a kernel's own parameters
@@ -185,8 +183,8 @@ class DriverRuntime:
         self.mark()()
 
     def follow(self, stream: int, ordinal: int) -> None:
-        with _primary_context(ordinal) as context, ExitStack() as stack:
-            with _Current(context):
+        with ExitStack() as stack:
+            with _Current(_primary_context(ordinal, stack)):
                 stack.callback(cu.cuEventDestroy, event := check(_new_event()))
                 check(cu.cuEventRecord(event, stream))
             check(cu.cuStreamWaitEvent(self._stream, event, 0))
