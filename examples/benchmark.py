@@ -5,7 +5,7 @@
     rollout-bench first.json second.json                       workload files
 
 A workload fixes the prompts and every sample's length, so that any two engines do the same work. A workload file
-holds: name, config, prompts (token ids), n, max_tokens ([prompt][sample]), temperature and top_p.
+holds: name, config, prompts (token ids), n, max_tokens (one number, or [prompt][sample]), temperature and top_p.
 """
 
 import argparse
@@ -173,8 +173,12 @@ def read_workload(name: str, model: str, seed: int) -> dict[str, Any]:
         return make_workload(name, model, read_model(SHAPES.get(model, model)).config.vocab_size, seed)
     try:
         workload = json.loads(Path(name).read_bytes())
+        if not isinstance(workload["max_tokens"], list):
+            workload["max_tokens"] = [workload["max_tokens"]] * len(workload["prompts"])
+        if not isinstance(workload["prompts"][0], list | str):
+            raise ValueError("prompts must be a list of prompts")
         return {key: workload[key] for key in ("name", "config", "prompts", "n", "max_tokens", "temperature", "top_p")}
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise RolloutError(f"{name} is neither one of {', '.join(RECIPES)} nor a workload file: {error!r}") from error
 
 

@@ -30,14 +30,24 @@ def test_an_expert_parallel_policy_learns_under_its_launcher():
     assert gaps.max() < 1e-3
 
 
-def test_the_benchmark_runs_a_workload_file(tmp_path, capsys):
+@pytest.mark.parametrize(("max_tokens", "total"), [([[3, 4], [5, 6]], 18), (5, 20)])
+def test_the_benchmark_runs_a_workload_file(tmp_path, capsys, max_tokens, total):
     workload = {"name": "tiny", "config": FAMILIES["qwen3"], "prompts": [[5, 6], [7]], "n": 2}
-    workload |= {"max_tokens": [[3, 4], [5, 6]], "temperature": 1.0, "top_p": 0.9}
+    workload |= {"max_tokens": max_tokens, "temperature": 1.0, "top_p": 0.9}
     (tmp_path / "tiny.json").write_text(json.dumps(workload))
     benchmark.main([str(tmp_path / "tiny.json"), "--json", str(tmp_path / "out.json")])
     (row,) = json.loads((tmp_path / "out.json").read_text())
-    assert (row["workload"], row["tokens"]) == ("tiny", 18)
+    assert (row["workload"], row["tokens"]) == ("tiny", total)
     assert capsys.readouterr().out.splitlines()[0].split() == list(row)
+
+
+@pytest.mark.parametrize("prompts", [[], [5, 6], None])
+def test_the_benchmark_refuses_a_workload_without_a_list_of_prompts(tmp_path, capsys, prompts):
+    workload = {"name": "tiny", "config": FAMILIES["qwen3"], "prompts": prompts, "n": 1, "max_tokens": [[1]]}
+    (tmp_path / "tiny.json").write_text(json.dumps(workload | {"temperature": 1.0, "top_p": 1.0}))
+    with pytest.raises(SystemExit):
+        benchmark.main([str(tmp_path / "tiny.json")])
+    assert "nor a workload file" in capsys.readouterr().err
 
 
 def test_the_benchmark_names_a_workload_that_it_cannot_read(capsys):
