@@ -8,6 +8,7 @@ Batch shapes, sampling settings and weights change in every phase. Prints a JSON
 
 import argparse
 import ctypes
+import gc
 import json
 import os
 import time
@@ -99,6 +100,7 @@ def train(policy: Any, version: int, samples: Sequence[Sample], rng: np.random.G
 
 def usage(device: str) -> dict[str, float]:
     """With the engine asleep, and without what the trainer's allocators have cached."""
+    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     free = total = 0

@@ -11,9 +11,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from checks import random_prompts, tokens
+from checks import logprob_errors, random_prompts, tokens
 from layouts import per_expert
 from safetensors.numpy import load_file
+from tiny import tiny_model
 from tiny_vision import CONFIG, check_ranks, processed
 
 from rollout import (
@@ -132,6 +133,18 @@ def images(me):
     me.engines.append(engine := RolloutEngine(CONFIG, tensor_parallel=2, **me.plan["options"]))
     with pytest.raises(RequestError, match="differ in prompts"), engine.session() as session:
         session.submit([processed([5], (2, 2), [6], seed=me.rank)], SHORT)
+
+
+def fp8(me):
+    """A rank's slice has blocks of its own, so it rounds otherwise than one rank does, but no worse."""
+
+    def error(*sizes):
+        engine = me.loaded("latent", *sizes, dtype="bfloat16", quantization="fp8")
+        samples = engine.generate(random_prompts([1, 19, 7]), replace(SHORT, n=16))
+        return np.median(logprob_errors(tiny_model("deepseek_v3"), samples))
+
+    alone, sliced, shared_out = error(1, 1), error(me.size, 1), error(1, me.size)
+    assert max(sliced, shared_out) < 1.5 * alone < 0.6, (alone, sliced, shared_out)
 
 
 def both_together(me):

@@ -87,7 +87,7 @@ def test_the_paddle_backends_code_for_accelerators_merges_too(monkeypatch):
     from rollout_kernels.paddle import backend, place, weights
 
     def copy_on_device(tensor, copy, weight):
-        return weights.copy_on_device(tensor, copy, weight, place.Place("cpu"))
+        return weights.copy_on_device(tensor, copy, weight, place.Host())
 
     monkeypatch.setattr(backend, "copy_on_host", copy_on_device)
     model = adapted()

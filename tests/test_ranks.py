@@ -29,7 +29,7 @@ LAUNCHES = {
     "paddle-4": ("paddle", 4, ["both_together", "an_error_within_a_step", "a_killed_rank"], CPU),
     "torch-2": ("torch", 2, [*MATCHING[1:], *PHASES[:2], *SHARDS, "images", "across_hosts", "a_frozen_rank"], CPU),
     "torch-4": ("torch", 4, [*MATCHING, "sessions", *SUBGROUPS, *ERRORS, "a_killed_rank"], CPU),
-    "gpu-2": ("torch", 2, [*MATCHING, *PHASES, *SHARDS, "images", *ERRORS, "a_killed_rank"], GPU),
+    "gpu-2": ("torch", 2, [*MATCHING, *PHASES, *SHARDS, "images", "fp8", *ERRORS, "a_killed_rank"], GPU),
     "gpu-4": ("torch", 4, [*MATCHING, *PHASES, "replicas"], GPU),
 }
 NEEDS_PADDLE = pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="no Paddle")
