@@ -8,7 +8,7 @@ ORACLE = torch==2.13.0 transformers==5.17.0 peft==0.22.0 numpy==2.3.5 pillow pyt
 # Packages are compiled as they are imported. Unless that is kept, every process that a test starts compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-gpu test test-torch test-plugin test-paddlenlp test-wheel conformance lint
+.PHONY: demo demo-gpu test test-torch test-plugin test-paddlenlp test-paddleformers test-wheel conformance lint
 
 demo: .venv-paddlenlp/ready
 	.venv-paddlenlp/bin/python examples/grpo.py
@@ -18,9 +18,9 @@ demo-gpu:
 	$(PYTHON) $(INSTALL) --editable '.[cuda,paddlenlp]' matplotlib
 	$(PYTHON) examples/grpo.py
 
-# The last three use a core each. PaddleNLP's environment is built first, because that and the wheel write one egg-info.
-test: test-torch .venv-paddlenlp/ready
-	$(MAKE) --jobs 2 --output-sync test-plugin test-paddlenlp test-wheel
+# The last four use a core each. Their environments are built first, because those and the wheel write one egg-info.
+test: test-torch .venv-paddlenlp/ready .venv-paddleformers/ready
+	$(MAKE) --jobs 2 --output-sync test-plugin test-paddlenlp test-paddleformers test-wheel
 
 test-torch: .venv-torch/ready
 	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile --durations 10
@@ -36,8 +36,8 @@ conformance: .venv-conformance/ready
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=kernels:.venv-conformance \
 		$(PYTHON) -m pytest -q --device "$(or $(DEVICE),$(error set DEVICE, as in xpu:0))"
 
-test-paddlenlp: .venv-paddlenlp/ready
-	.venv-paddlenlp/bin/python -m pytest -q tests/paddlenlp
+test-paddlenlp test-paddleformers: test-%: .venv-%/ready
+	.venv-$*/bin/python -m pytest -q tests/$*
 
 # The environment holds only what the wheel asks for, so a missing dependency shows.
 test-wheel: .venv-wheel/ready
@@ -57,6 +57,12 @@ lint: .venv-torch/ready
 .venv-paddlenlp/ready: setup.cfg Makefile
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --editable '.[paddlenlp]' $(PADDLE) matplotlib pytest
+	touch $@
+
+# PaddleFormers and PaddleNLP need different versions of aistudio-sdk. The newest pyarrow rejects their NumPy.
+.venv-paddleformers/ready: setup.cfg Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) paddleformers==1.2.0 pyarrow==24.0.0 pytest
 	touch $@
 
 # Triton goes in last, because PyTorch's CUDA builds pin a version of their own. Its interpreter fails on NumPy 2.4.

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+from paddle_models import assert_serves
 from paddlenlp.peft import LoRAConfig, LoRAModel, VeRAConfig, VeRAModel
-from test_paddlenlp_models import FUSED, assert_serves, tiny_model
+from test_paddlenlp_models import FUSED, tiny_model
 
 from rollout import RolloutEngine, WeightsError
 

@@ -2,9 +2,9 @@
 
 import functools
 
-import numpy as np
 import paddle
 import pytest
+from paddle_models import PROMPT, SMOLLM2, assert_serves, link_smollm2, randomised
 from paddlenlp.transformers import (
     AutoModelForCausalLM,
     DeepseekV3Config,
@@ -15,38 +15,19 @@ from paddlenlp.transformers import (
     Qwen2Config,
     Qwen2ForCausalLM,
 )
-from tiny import FAMILIES, MOE_FAMILIES, large_weights
+from tiny import FAMILIES, MOE_FAMILIES
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rollout import RolloutEngine, RolloutError, SamplingParams
-from rollout.models.origin import checkpoint_folder
 
 CLASSES = {"llama": (LlamaConfig, LlamaForCausalLM), "qwen2": (Qwen2Config, Qwen2ForCausalLM)}
 FUSED = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
-PROMPT = [5, 17, 3, 40, 22, 9, 31]
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def tiny_model(name, **overrides):
     fields = FAMILIES[name] | overrides
     config_class, model_class = CLASSES[fields.pop("model_type")]
     return randomised(model_class(config_class(**fields)))
-
-
-def randomised(model):
-    rng = np.random.default_rng(0)
-    for key, parameter in model.named_parameters():
-        parameter.set_value(large_weights(rng, key, parameter.shape, model.config.hidden_size))
-    model.eval()
-    return model
-
-
-def assert_serves(engine, model, prompt=PROMPT, tolerance=1e-4):
-    for sample in engine.generate([prompt], SamplingParams(n=2, max_tokens=6, ignore_eos=True, seed=0)):
-        with paddle.no_grad():
-            logits = model(paddle.to_tensor([[*sample.prompt_ids, *sample.token_ids]]), return_dict=True).logits
-        rows = paddle.nn.functional.log_softmax(logits[0, len(sample.prompt_ids) - 1 :]).numpy()
-        np.testing.assert_allclose(sample.logprobs, rows[np.arange(6), sample.token_ids], atol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama3", "qwen2"])
@@ -153,9 +134,7 @@ def test_features_that_would_part_engine_and_trainer_are_refused(fields):
 
 
 def test_smollm2(tmp_path):
-    for file in checkpoint_folder(SMOLLM2).iterdir():  # PaddleNLP writes into the folder that it converts
-        (tmp_path / file.name).symlink_to(file)
-    model = AutoModelForCausalLM.from_pretrained(str(tmp_path), dtype="float32", convert_from_torch=True)
+    model = AutoModelForCausalLM.from_pretrained(link_smollm2(tmp_path), dtype="float32", convert_from_torch=True)
     model.eval()
     engine = RolloutEngine(model, tokenizer=SMOLLM2)
     with engine.generating(model):
