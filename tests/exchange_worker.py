@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -50,12 +51,12 @@ def on_fakes():
     phase(RolloutEngine(model, device="gpu:0", tensor_parallel=2, seed=0), random_prompts([3]))
     check_ranks(RANK, {"device": "gpu:0"}, [(2, 2)], num_hidden_layers=1, mlp_layer_types=["sparse"])
 
-    host_runtime.CHIP = host_runtime.CHIP._replace(capability=89)
-    for split in ("tensor_parallel", "expert_parallel"):
-        engine = RolloutEngine(model, device="gpu:0", dtype="float16", quantization="fp8", seed=0, **{split: 2})
-        with engine.generating(model):
-            samples = engine.generate(random_prompts([3, 1, 2, 2]), SamplingParams(n=3, max_tokens=1))
-        assert 1e-3 < np.median(logprob_errors(model, samples)) < 0.2
+    with mock.patch.object(host_runtime, "CHIP", host_runtime.CHIP._replace(capability=89)):
+        for split in ("tensor_parallel", "expert_parallel"):
+            engine = RolloutEngine(model, device="gpu:0", dtype="float16", quantization="fp8", seed=0, **{split: 2})
+            with engine.generating(model):
+                samples = engine.generate(random_prompts([3, 1, 2, 2]), SamplingParams(n=3, max_tokens=1))
+            assert 1e-3 < np.median(logprob_errors(model, samples)) < 0.2
 
     for framework in ("torch", "paddle"):
         library = fake_links.install_deep_ep(framework)
