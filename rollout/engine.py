@@ -79,12 +79,9 @@ class RolloutEngine:
         self._guard = Guard()
         me = weakref.proxy(self)  # for its parts, so that dropping the engine frees them at once
         with team.starting():
-            origin = read_model(model, tokenizer, eos_token_ids)
+            origin = read_model(model, tokenizer, eos_token_ids, vocab_limit)
             config = origin.config
             self._placement = place(origin, device, backend, dtype)
-            if vocab_limit is None:
-                ids = origin.tokenizer.get_vocab(with_added_tokens=True).values() if origin.tokenizer else ()
-                vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
             if max_model_len is None:
                 max_model_len = config.max_positions
             decoder = Decoder(config, team.ranks, quantization)
@@ -92,7 +89,7 @@ class RolloutEngine:
                 tokenizer=origin.tokenizer,
                 eos_token_ids=origin.eos_token_ids,
                 vocab_size=config.vocab_size,
-                vocab_limit=integer("vocab_limit", vocab_limit, RolloutError, 1, config.vocab_size),
+                vocab_limit=origin.vocab_limit,
                 max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
                 seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
                 replica=team.replica,

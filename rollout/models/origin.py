@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollout.checks import is_integer, is_list, listed
+from rollout.checks import integer, is_integer, is_list, listed
 from rollout.errors import RolloutError
 from rollout.limits import LARGEST_SIZE
 from rollout.models.config import ModelConfig, parse_config
@@ -27,11 +27,14 @@ class Origin:
     config: ModelConfig
     tokenizer: "Tokenizer | None"
     eos_token_ids: tuple[int, ...]
+    vocab_limit: int  # ids from here up are never sampled
     dtype: str | None  # of a live model's weights, else the config's
     device: Device | None  # of a live model
 
 
-def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[int] | None = None) -> Origin:
+def read_model(
+    model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[int] | None = None, vocab_limit: int | None = None
+) -> Origin:
     """`model` is a hub id, a folder, a config dict, or a Paddle or PyTorch model or its config."""
     framework = framework_of(model)
     matrix = generation_config = blank_token = None
@@ -64,9 +67,14 @@ def read_model(model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[
         if not all(0 <= token < config.vocab_size for token in ends):
             raise RolloutError(f"eos_token_ids must be from 0 to {config.vocab_size - 1}, not {ends}")
 
+    if vocab_limit is None:
+        ids = tokenizer.get_vocab(with_added_tokens=True).values() if tokenizer else ()
+        vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
+    vocab_limit = integer("vocab_limit", vocab_limit, RolloutError, 1, config.vocab_size)
+
     stated = matrix.dtype if matrix else str(raw.get("dtype") or raw.get("torch_dtype")).rpartition(".")[2]
     dtype = stated if stated in ("bfloat16", "float16", "float32") else None
-    return Origin(config, tokenizer, tuple(dict.fromkeys(ends)), dtype, matrix.device if matrix else None)
+    return Origin(config, tokenizer, tuple(dict.fromkeys(ends)), vocab_limit, dtype, matrix.device if matrix else None)
 
 
 def checkpoint_folder(id_or_folder: str | os.PathLike[str]) -> Path:
