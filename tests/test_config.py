@@ -309,6 +309,13 @@ def test_given_end_tokens_replace_the_saved_ones(folder):
             read_model(folder, eos_token_ids=wrong)
 
 
+def test_only_a_limit_from_a_tokenizer_that_was_not_given_is_a_guess(folder, tokenizer):
+    assert read_model(folder, eos_token_ids=[]).vocab_limit_is_guess
+    for given in ({"tokenizer": tokenizer}, {"vocab_limit": 6}):
+        assert not read_model(folder, eos_token_ids=[], **given).vocab_limit_is_guess
+    assert not read_model(LLAMA).vocab_limit_is_guess
+
+
 def test_a_wrapped_model_gives_its_matrices_dtype_and_is_not_kept():
     model = tiny_model("llama").half()
     model.model.norm.float()

@@ -28,6 +28,7 @@ class Origin:
     tokenizer: "Tokenizer | None"
     eos_token_ids: tuple[int, ...]
     vocab_limit: int  # ids from here up are never sampled
+    vocab_limit_is_guess: bool  # it is the size of a tokenizer that was found, which the trainer's may have outgrown
     dtype: str | None  # of a live model's weights, else the config's
     device: Device | None  # of a live model
 
@@ -49,6 +50,7 @@ def read_model(
     if untied:
         raw = {**raw, "tie_word_embeddings": False}
     config = replace(parse_config(raw), blank_token=blank_token)
+    nothing_given = tokenizer is None and vocab_limit is None
     tokenizer, tokenizer_eos = saved_tokenizer(folder) if tokenizer is None else given_tokenizer(tokenizer)
 
     if eos_token_ids is None:
@@ -74,7 +76,9 @@ def read_model(
 
     stated = matrix.dtype if matrix else str(raw.get("dtype") or raw.get("torch_dtype")).rpartition(".")[2]
     dtype = stated if stated in ("bfloat16", "float16", "float32") else None
-    return Origin(config, tokenizer, tuple(dict.fromkeys(ends)), vocab_limit, dtype, matrix.device if matrix else None)
+    is_guess = nothing_given and vocab_limit < config.vocab_size
+    device = matrix.device if matrix else None
+    return Origin(config, tokenizer, tuple(dict.fromkeys(ends)), vocab_limit, is_guess, dtype, device)
 
 
 def checkpoint_folder(id_or_folder: str | os.PathLike[str]) -> Path:
