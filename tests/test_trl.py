@@ -44,12 +44,13 @@ def make_trainer(checkpoint, tmp_path):
     def count_a(completions, **_):
         return [float(str(completion).count("a")) for completion in completions]
 
-    def make(rollout_func=None, **settings):
+    def make(rollout_func=None, tokenizer=None, **settings):
         defaults = {"num_generations": 4, "per_device_train_batch_size": 8, "max_completion_length": 6}
         defaults |= {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
         config = trl.GRPOConfig(str(tmp_path), **defaults | settings)
         data = Dataset.from_dict({"prompt": CHATS})
-        return trl.GRPOTrainer(checkpoint, count_a, config, data, data, rollout_func=rollout_func or RolloutFunc())
+        options = {"processing_class": tokenizer, "rollout_func": rollout_func or RolloutFunc()}
+        return trl.GRPOTrainer(checkpoint, count_a, config, data, data, **options)
 
     return make
 
@@ -71,7 +72,7 @@ class Recorder(RolloutFunc):
         return output
 
 
-@pytest.mark.parametrize("prompts", [TEXTS, CHATS], ids=["text", "chat"])
+@pytest.mark.parametrize("prompts", [TEXTS, [f"<s> {text}" for text in TEXTS], CHATS], ids=["text", "bos", "chat"])
 @pytest.mark.parametrize("more", [{}, {"eos_token_id": list(range(2, 14)), "min_new_tokens": 2}])
 def test_greedy_completions_are_trls_own(make_trainer, prompts, more):
     greedy = {"do_sample": False, "suppress_tokens": [0, 19], **more}
@@ -82,6 +83,17 @@ def test_greedy_completions_are_trls_own(make_trainer, prompts, more):
     prompt_ids, completion_ids, *_ = trainer._generate(uneven)
     assert ours[0] == prompt_ids
     assert ours[1] == [[token for token in ids if token] for ids in completion_ids]  # less TRL's padding
+
+
+def test_completions_end_where_trls_own_do_if_turns_end_with_another_token(make_trainer, checkpoint):
+    """Newer TRLs also stop at the token that ends a turn in the chat template."""
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(checkpoint, eos_token="<unk>", extra_special_tokens=["q"])
+    tokenizer.chat_template = TEMPLATE.replace(" </s> ", "q")
+    only = [token for token in range(len(WORDS)) if WORDS[token] != "q"]
+    trainer = make_trainer(tokenizer=tokenizer, generation_kwargs={"suppress_tokens": only})
+    ours = trainer._generate(CHATS)[1]
+    trainer.rollout_func = None
+    assert ours == trainer._generate(CHATS)[1]
 
 
 def test_stop_strings_end_a_completion(make_trainer):
@@ -158,6 +170,17 @@ def test_setups_that_would_bypass_the_engine_or_mix_prompts_are_refused(make_tra
     trainer.args.use_vllm = True
     with pytest.raises(RolloutError, match="use_vllm"):
         trainer.rollout_func(CHATS, trainer)
+
+
+def test_processes_that_must_train_on_the_same_completions_are_refused(make_trainer, monkeypatch):
+    from accelerate import ParallelismConfig
+
+    trainer = make_trainer()
+    monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", ParallelismConfig(tp_size=2))
+    with pytest.raises(RolloutError, match="tp_size=2"):
+        trainer.rollout_func(CHATS, trainer)
+    trainer.accelerator.state.parallelism_config = ParallelismConfig(dp_shard_size=2)
+    assert len(trainer.rollout_func(CHATS, trainer)["completion_ids"]) == len(CHATS)
 
 
 def test_the_example(checkpoint, capsys):

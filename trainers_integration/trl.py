@@ -29,7 +29,7 @@ class RolloutFunc:
         params = sampling_params(trainer.generation_kwargs, seed=seed)
         # Counted, not taken from num_generations: evaluation has its own, and a group can straddle two processes.
         groups = [(prompt, len(list(repeats))) for prompt, repeats in groupby(prompts)]
-        prompt_ids, images, _ = trainer._tokenize_prompts([prompt for prompt, _ in groups])
+        prompt_ids, images, *_ = trainer._tokenize_prompts([prompt for prompt, _ in groups])
         if images:
             raise RolloutError(
                 "TRL's forward pass drops moe_mm_token_type_ids and so skips the image experts: with images it would "
@@ -49,6 +49,11 @@ def _engine_for(trainer: Any, options: dict[str, Any]) -> RolloutEngine:
         raise RolloutError("use_vllm=True keeps a second engine on the device: set it to False")
     if trainer.tools:
         raise RolloutError("with tools or environment_factory, TRL generates the later turns without its rollout_func")
+    if (ranks := trainer.accelerator.parallelism_config) and ranks.tp_size > 1:
+        raise RolloutError(
+            f"tp_size={ranks.tp_size} needs the same completions on each of those processes, but each engine draws its "
+            "own: use data parallelism"
+        )
     defaults = {
         "seed": trainer.args.seed,
         "tokenizer": trainer.processing_class,
