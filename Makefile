@@ -3,12 +3,15 @@
 PYTHON ?= python3
 INSTALL = -m pip install --quiet --no-compile
 PADDLE = paddlepaddle==3.3.1
-ORACLE = torch==2.13.0 transformers==5.17.0 peft==0.22.0 numpy==2.3.5 pillow pytest
+TOOLS = pillow pytest
+CUDA_BINDINGS = cuda-bindings nccl4py nvmath-python
+# The tests that depend on the versions of PyTorch, transformers, PEFT, TRL or Triton.
+VERSIONED = compile config examples frameworks gap lora parity prompts sharded_trainers trl vision weight_shards weights
 
 # Packages are compiled as they are imported. Unless that is kept, every process that a test starts compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-gpu test test-torch test-plugin test-paddlenlp test-paddleformers test-wheel conformance lint
+.PHONY: demo demo-gpu test test-torch test-newest test-plugin test-paddlenlp test-paddleformers test-wheel conformance lint
 
 demo: .venv-paddlenlp/ready
 	.venv-paddlenlp/bin/python examples/grpo.py
@@ -19,11 +22,16 @@ demo-gpu:
 	$(PYTHON) examples/grpo.py
 
 # The last four use a core each. Their environments are built first, because those and the wheel write one egg-info.
-test: test-torch .venv-paddlenlp/ready .venv-paddleformers/ready
+test: test-torch test-newest .venv-paddlenlp/ready .venv-paddleformers/ready
 	$(MAKE) --jobs 2 --output-sync test-plugin test-paddlenlp test-paddleformers test-wheel
 
 test-torch: .venv-torch/ready
 	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile --durations 10
+
+# Less the slow tests on Triton's interpreter, which no user runs.
+test-newest: .venv-newest/ready
+	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest -q --numprocesses 2 --dist loadfile --durations 10 \
+		-k 'not host' $(VERSIONED:%=tests/test_%.py)
 
 # The conformance suite on a stand-in for two GCUs, less its slowest tests and most of those of the host's logic.
 test-plugin: .venv-torch/ready
@@ -65,17 +73,24 @@ lint: .venv-torch/ready
 	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) paddleformers==1.2.0 pyarrow==24.0.0 pytest
 	touch $@
 
-# Triton goes in last, because PyTorch's CUDA builds pin a version of their own. Its interpreter fails on NumPy 2.4.
-.venv-torch/ready: setup.cfg Makefile
+# Triton goes in last, because PyTorch's CUDA builds pin a version of their own.
+.venv-torch/ready: setup.cfg Makefile requirements-oldest.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) $(ORACLE) trl==1.16.0 \
-		cuda-bindings nccl4py nvmath-python pytest-xdist mypy==2.5.0 ruff==0.17.8
+	$(@D)/bin/python $(INSTALL) --editable '.[trl]' --requirement requirements-oldest.txt $(PADDLE) $(TOOLS) \
+		$(CUDA_BINDINGS) pytest-xdist mypy==2.5.0 ruff==0.17.8
 	$(@D)/bin/python $(INSTALL) triton==3.6.0
 	touch $@
 
+.venv-newest/ready: setup.cfg Makefile requirements-newest.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --editable '.[trl]' --requirement requirements-newest.txt $(PADDLE) $(TOOLS) \
+		$(CUDA_BINDINGS) pytest-xdist
+	touch $@
+
 # Some files of the suite also test the cuda backend, and import Triton for that.
-.venv-conformance/ready: setup.cfg Makefile
-	$(PYTHON) $(INSTALL) --upgrade --target $(@D) . $(ORACLE) triton
+.venv-conformance/ready: setup.cfg Makefile requirements-oldest.txt
+	$(PYTHON) $(INSTALL) --upgrade --target $(@D) . --constraint requirements-oldest.txt $(TOOLS) \
+		peft torch transformers triton
 	touch $@
 
 .venv-wheel/ready: setup.cfg Makefile
