@@ -1,9 +1,14 @@
 """Products by cuBLAS."""
 
 import ctypes
-from contextlib import ExitStack
+import functools
+import os
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
+from cuda.bindings import driver as cu
 from nvmath.bindings import cublas
 from nvmath.bindings import cublasLt as lt
 
@@ -16,7 +21,40 @@ _ONE, _ZERO = ctypes.c_float(1), ctypes.c_float(0)
 
 
 def multiplies_in_blocks(capability: int) -> bool:
-    return capability == 90 and lt.get_version() >= 120900
+    """Raises `ValueError`, for any card, unless there is a cuBLAS that the driver can run."""
+    return _load() >= 120900 and capability == 90
+
+
+@functools.cache
+def _load() -> int:
+    """Returns its version. nvmath takes the newest cuBLAS that is loaded, or else the newest that is installed."""
+    driver = cu.cuDriverGetVersion()[1] // 1000
+    if driver == 12:
+        _load_for_cuda_12()
+    advice = f"pip install {'nvidia-cublas-cu12' if driver == 12 else 'nvidia-cublas'}"
+    try:
+        version = lt.get_version()
+    except (OSError, RuntimeError) as error:
+        raise ValueError(
+            f"the cuda backend needs cuBLAS 12 or 13, which did not load. It comes with paddlepaddle-gpu and with "
+            f"PyTorch's CUDA builds; without those, {advice}"
+        ) from error
+    if version // 10000 > driver:
+        raise ValueError(
+            f"this process has cuBLAS {version // 10000}, which a driver for CUDA {driver} cannot run: update the "
+            f"driver, or {advice} and import no framework that is built for a later CUDA"
+        )
+    return version
+
+
+def _load_for_cuda_12() -> None:
+    """Paddle loads its cuBLAS at its first product, so until then a wheel for CUDA 13 beside it would win."""
+    name = "libcublas.so.12"
+    wheels = [(Path(folder, "nvidia/cublas/lib", name), ctypes.DEFAULT_MODE) for folder in sys.path]
+    for library, mode in [(Path(name), os.RTLD_NOLOAD), *wheels]:
+        with suppress(OSError):
+            ctypes.CDLL(str(library), mode)
+            return
 
 
 class Blas:

@@ -20,7 +20,10 @@ def load() -> None:
     try:
         nccl.get_version()
     except Exception as error:
-        raise ImportError(f"NCCL's library did not load: {error}") from error
+        raise ImportError(
+            f"NCCL's library did not load: {error}. It comes with paddlepaddle-gpu and with PyTorch's CUDA builds; "
+            "without those, pip install nvidia-nccl-cu12"
+        ) from error
 
 
 def new_identity() -> str:
