@@ -28,14 +28,19 @@ def is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | bytearray | Mapping)
 
 
+def scalar(value: Any) -> Any:
+    """A NumPy scalar, or an array or tensor with no dimensions, as a plain value. Anything else as it is."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 def integer(name: str, value: Any, error: type[RolloutError], lowest: float = 0, highest: float = math.inf) -> int:
-    if not is_integer(value) or not lowest <= int(value) <= highest:
+    if not is_integer(value := scalar(value)) or not lowest <= int(value) <= highest:
         raise error(f"{name} must be an integer {_range(lowest, highest)}, not {value!r:.80}")
     return int(value)
 
 
 def number(name: str, value: Any, error: type[RolloutError], lowest: float = 0, highest: float = math.inf) -> float:
-    if not is_number(value) or not lowest <= value <= highest:
+    if not is_number(value := scalar(value)) or not lowest <= value <= highest:
         raise error(f"{name} must be a finite number {_range(lowest, highest)}, not {value!r:.80}")
     return float(value)
 

@@ -15,7 +15,7 @@ from rollout.disaggregation.prefiller import Prefiller
 from rollout.disaggregation.protocol import Identity, fixed_identity
 from rollout.disaggregation.scheduler import SplitScheduler
 from rollout.disaggregation.server import PrefillServer, Served
-from rollout.errors import DeviceMemoryError, PeerError, RolloutError, WeightsError
+from rollout.errors import DeviceMemoryError, RequestError, RolloutError, WeightsError
 from rollout.guard import Guard, guarded
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
@@ -28,8 +28,9 @@ from rollout.sampling import SamplingParams
 from rollout.scheduling.scheduler import Scheduler
 from rollout.session import Session
 from rollout.stats import Stats
+from rollout.turns import to_sample
 from rollout.weights.updater import WeightUpdater
-from rollout.wire import Endpoint, Key
+from rollout.wire import Endpoint, Key, has_keys
 from rollout_kernels.backend import Channel, Memory, Peer
 from rollout_kernels.batch import pages_for
 
@@ -68,6 +69,8 @@ class RolloutEngine:
     ) -> None:
         if prefill is not None:
             _check_alone("prefill=", tensor_parallel, expert_parallel)
+        if has_keys(secret_key, peer_key):
+            _check_alone("secret_key=, which is for prefill= and serve_prefill,", tensor_parallel, expert_parallel)
         self._endpoint = functools.partial(Endpoint, timeout=timeout, secret_key=secret_key, peer_key=peer_key)
         endpoints = [self._endpoint(address) for address in _addresses(prefill)]
         self._team = team = join(model, tensor_parallel, expert_parallel, deep_ep, group, timeout)
@@ -92,7 +95,7 @@ class RolloutEngine:
                 vocab_limit=origin.vocab_limit,
                 max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
                 seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
-                replica=team.replica,
+                replica=lambda: team.replica,
                 routing=decoder.routing,
                 vision=config.vision,
             )
@@ -174,24 +177,22 @@ class RolloutEngine:
     ) -> Rollouts:
         """Sample for each prompt: token ids, text (no special tokens are added), or a `Sample` to go on with.
 
-        Returns the samples prompt by prompt, each prompt's `n` adjacent.
+        Returns the samples prompt by prompt, each prompt's `n` adjacent. An error that comes once they are queued
+        has them in `.samples`, finished or not.
         """
         from tqdm import tqdm
 
         self._check_weights()
-        samples, session, can_go_on = [], self.session(), False
+        session, jobs = self.session(), []
         try:
             with session:
                 session.submit(prompts, params, attention_mask=attention_mask, tags=tags)
-                try:
-                    for sample in tqdm(session, "rollout", session.pending, leave=False, unit="sample", disable=None):
-                        samples.append(sample)
-                except (PeerError, WeightsError) as error:
-                    if self._clients:
-                        error.samples, can_go_on = _in_order([*samples, *session.abort()]), True
-                    raise
-        except BaseException:
-            if not can_go_on:
+                jobs = list(session._pending)
+                samples = list(tqdm(session, "rollout", len(jobs), leave=False, unit="sample", disable=None))
+        except BaseException as error:
+            if jobs and not isinstance(error, RequestError):
+                vars(error)["samples"] = Rollouts(to_sample(job, self._requests.tokenizer) for job in jobs)
+            else:
                 session._uncount()  # or a rank whose own prompts were accepted would be one ahead
             raise
         return _in_order(samples)

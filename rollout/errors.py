@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 class RolloutError(Exception):
     """The base of all of them. Raised itself for a model or an option that the engine cannot run."""
 
-    samples: "Rollouts | None" = None  # if a prefill engine failed or refused `generate`: the call's, finished or not
+    samples: "Rollouts | None" = None  # if `generate` had queued them: the call's, finished or not
 
 
 class WeightsError(RolloutError):

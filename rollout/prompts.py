@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rollout.checks import is_integer, is_list, listed
+from rollout.checks import is_integer, is_list, listed, scalar
 from rollout.errors import RequestError
 from rollout.images import PIXEL_KEYS, TYPE_KEYS, pixels_in
 from rollout.limits import CHARACTERS_PER_POSITION, LONGEST_CONTEXT, MOST_SAMPLES, MOST_STREAMED_TOKENS
@@ -41,10 +41,10 @@ def split_prompts(prompts: Any, attention_mask: Any) -> list[tuple[Any, Any]]:
         prompts = _until_too_long(prompts)
     rows = [prompts] if isinstance(prompts, str) else rows_of("prompts", prompts)
     masks = [None] * len(rows) if attention_mask is None else rows_of("attention_mask", attention_mask)
-    if rows and _is_id(rows[0]):
+    if rows and is_integer(scalar(rows[0])):
         rows, masks = [rows], [None if attention_mask is None else masks]
         types = {key: [values] for key, values in types.items()}
-    elif rows and attention_mask is None and (is_encoding or getattr(prompts, "ndim", 1) == 2):
+    elif rows and attention_mask is None and (is_encoding or _is_rectangular(prompts)):
         raise RequestError(
             "prompts is a batch that does not show its padding: pass attention_mask, or a list of unpadded rows. "
             "PaddleNLP's tokenizers give a mask only with return_attention_mask=True"
@@ -133,6 +133,8 @@ def integer_vector(name: str, value: Any, kinds: str = "iu") -> np.ndarray:
         raise RequestError(f"{name} has {len(value)} entries, more than the longest context of {LONGEST_CONTEXT}")
     try:
         array = np.asarray(on_host(value))
+        if array.dtype == object:
+            array = np.asarray(array.tolist())
     except (ValueError, TypeError, RuntimeError) as error:
         raise RequestError(f"{problem}: {error}") from error
     if array.ndim == 2 and len(array) == 1:  # a tokenizer's batch of one
@@ -142,8 +144,9 @@ def integer_vector(name: str, value: Any, kinds: str = "iu") -> np.ndarray:
     return array
 
 
-def _is_id(value: Any) -> bool:
-    return is_integer(value.item() if getattr(value, "ndim", None) == 0 else value)
+def _is_rectangular(prompts: Any) -> bool:
+    """Of necessity, and so perhaps padded. NumPy gives an array of lists two dimensions if they happen to fit."""
+    return getattr(prompts, "ndim", 1) == 2 and not (isinstance(prompts, np.ndarray) and prompts.dtype == object)
 
 
 def _until_too_long(prompts: Iterable[Any]) -> Iterator[Any]:

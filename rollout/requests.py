@@ -1,14 +1,14 @@
 """Checks a call's arguments against the model and turns them into jobs."""
 
+import zlib
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollout.checks import listed
 from rollout.errors import RequestError
 from rollout.images import images_of
 from rollout.limits import MOST_SAMPLES
@@ -19,7 +19,7 @@ from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import Group, IdRules, Job
 from rollout.scheduling.streams import stream_key
 from rollout.stop_strings import StopCompiler, StopStrings
-from rollout.turns import to_job
+from rollout.turns import to_job, turn_params
 from rollout_kernels.model import Routing
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Requests:
     vocab_limit: int
     max_model_len: int
     seed: int
-    replica: int
+    replica: Callable[[], int | tuple[int, ...]]  # asked at each call, as a process group may have started since
     routing: Routing | None
     vision: Vision | None = None
     calls: int = 0
@@ -42,37 +42,49 @@ class Requests:
     def jobs(self, prompts: Any, params: Any, attention_mask: Any, tags: Any, outbox: deque[Job]) -> list[Job]:
         rows = split_prompts([prompts] if isinstance(prompts, Sample) else prompts, attention_mask)
         if params is None or isinstance(params, SamplingParams):
-            params = [params or SamplingParams()] * len(rows)
-        params = _one_per_prompt("params", params, len(rows))
+            default = params or SamplingParams()
+            params = [params if isinstance(prompt, Sample) else default for prompt, _ in rows]
+        given = _one_per_prompt("params", params, len(rows))
+        params = list(given)
         tags = [None] * len(rows) if tags is None else _one_per_prompt("tags", tags, len(rows))
+        turns: dict[tuple[int, int, str | None], SamplingParams] = {}  # a group's samples go on sharing one object
         for index, (prompt, _) in enumerate(rows):
+            if not isinstance(given[index], SamplingParams | None if isinstance(prompt, Sample) else SamplingParams):
+                raise RequestError(f"params[{index}] must be SamplingParams, not {type(given[index]).__name__}")
             if isinstance(prompt, Sample):
                 check_sample(f"prompt {index}", prompt)
-                params[index], tags[index] = prompt.params, prompt.tag
-            elif not isinstance(params[index], SamplingParams):
-                raise RequestError(f"params[{index}] must be SamplingParams, not {type(params[index]).__name__}")
+                if (kind := (id(prompt.params), id(given[index]), prompt.finish_reason)) not in turns:
+                    turns[kind] = turn_params(f"prompt {index}", prompt, given[index])
+                params[index] = turns[kind]
+                tags[index] = prompt.tag if tags[index] is None else tags[index]
         count = sum(1 if isinstance(row[0], Sample) else asked.n for row, asked in zip(rows, params, strict=True))
         if count > MOST_SAMPLES:
             raise RequestError(f"the call asks for {count} samples, more than {MOST_SAMPLES}: split it")
         read = [self._read(f"prompt {index}", *row) for index, row in enumerate(rows)]
         images = images_of(read, prompts if isinstance(prompts, Mapping) else {}, self.vision)
-        jobs = []
+        jobs, replica = [], self.replica()
         rules: dict[int, tuple[IdRules, StopStrings | None]] = {}
+        seen: set[tuple[int, int]] = set()
         for index, ((prompt, _), asked, tag) in enumerate(zip(rows, params, tags, strict=True)):
             if id(asked) not in rules:
                 rules[id(asked)] = self._rules(asked), self._stop_strings(asked)
             group = Group(read[index].ids, index, tag, asked, *rules[id(asked)], outbox)
             group.images = images[index]
-            name = f"prompt {index}"
-            jobs += [self._resumed(name, prompt, group)] if isinstance(prompt, Sample) else self._fresh(name, group)
+            name, key = f"prompt {index}", partial(self._new_key, replica, group)
+            if isinstance(prompt, Sample):
+                jobs.append(self._resumed(name, prompt, group, key, given[index] is not None, seen))
+            else:
+                jobs += self._fresh(name, group, key)
         return jobs
 
     def count_call(self, jobs: list[Job]) -> None:
         """Once its jobs are accepted, so that the next call draws other numbers."""
-        self.calls += any(job.group.params.seed is None and not job.group.resumed for job in jobs)
+        self.calls += any(job.group.counted for job in jobs)
 
     def _read(self, name: str, prompt: Any, mask: Any) -> Prompt:
         if isinstance(prompt, Sample):
+            if mask is not None and not integer_vector(f"the attention_mask of {name}", mask, "iubf").all():
+                raise RequestError(f"{name} is a sample, which has no padding: its attention_mask must be None or ones")
             prompt, mask = {"input_ids": prompt.prompt_ids, **prompt.prompt_inputs}, np.ones(len(prompt.prompt_ids))
         return self._reader.read(name, prompt, mask)
 
@@ -80,24 +92,43 @@ class Requests:
     def _reader(self) -> PromptReader:
         return PromptReader(self.tokenizer, self.vocab_size, self.max_model_len, self._placeholders)
 
-    def _fresh(self, name: str, group: Group) -> list[Job]:
-        params, room = group.params, self._room(name, len(group.prompt_ids))
-        stream = (self.seed, self.calls) if params.seed is None else (params.seed, None)
-        keys = (stream_key(*stream, self.replica, group.prompt_index, sample) for sample in range(params.n))
-        routes = self._no_routes(params)
-        return [Job(group, sample, min(params.budget(sample), room), key, routes) for sample, key in enumerate(keys)]
+    def _new_key(self, replica: int | tuple[int, ...], group: Group, sample_index: int, *history: int) -> int:
+        """`history` keeps the turns of seeded samples apart, as the count of calls does for others."""
+        group.counted = group.params.seed is None
+        if group.counted:
+            return stream_key(self.seed, self.calls, replica, group.prompt_index, sample_index)
+        return stream_key(group.params.seed, None, replica, group.prompt_index, sample_index, *history)
 
-    def _resumed(self, name: str, sample: Sample, group: Group) -> Job:
+    def _fresh(self, name: str, group: Group, new_key: Callable[..., int]) -> list[Job]:
+        params, room = group.params, self._room(name, len(group.prompt_ids))
+        routes = self._no_routes(params)
+        return [Job(group, index, min(params.budget(index), room), new_key(index), routes) for index in range(params.n)]
+
+    def _resumed(
+        self,
+        name: str,
+        sample: Sample,
+        group: Group,
+        new_key: Callable[..., int],
+        has_params: bool,
+        seen: set[tuple[int, int]],
+    ) -> Job:
+        """`seen` identifies the call's earlier samples: of an aborted sample's copies, the first goes on unchanged."""
         ids, routes = self._reader.in_vocabulary(name, integer_vector(name, sample.token_ids)), sample.routed_experts
         if not sample.finished:
             self._room(name, len(group.prompt_ids) + len(ids))
-        no_routes = self._no_routes(sample.params)
+        no_routes = self._no_routes(group.params)
         if routes is not None and no_routes is not None and routes.shape[1:] != no_routes.shape[1:]:
             raise RequestError(f"{name} is a sample whose routed_experts are those of another model")
         if np.isin(ids[sample.versions < 0], self._placeholders).any():
             raise RequestError(f"{name} was extended with image or video placeholders, which only a prompt can have")
-        group.resumed = True
-        return to_job(sample, group, self.max_model_len - len(group.prompt_ids))
+        group.resumed, key = True, sample.stream
+        checksum = zlib.crc32(ids.data, zlib.crc32(group.cache_bytes))
+        if sample.finish_reason is None or (not sample.finished and (key, checksum) in seen):
+            # A seed that the call gives makes the call repeat. Under an inherited one each extension is a new try.
+            key = new_key(sample.sample_index, checksum if has_params else sample.stream)
+        seen.add((sample.stream, checksum))
+        return to_job(sample, group, self.max_model_len - len(group.prompt_ids), key, no_routes)
 
     @property
     def _placeholders(self) -> tuple[int, ...]:
@@ -131,6 +162,10 @@ class Requests:
             highest = max(getattr(params, name) or [0])
             if highest >= self.vocab_size:
                 raise RequestError(f"{name} has {highest}, outside the model's vocabulary of {self.vocab_size}")
+        if (highest := max(params.stop_token_ids, default=0)) >= self.vocab_limit:
+            raise RequestError(
+                f"stop_token_ids has {highest}, which is never drawn with vocab_limit={self.vocab_limit}"
+            )
         if not (self.eos_token_ids or params.stop_token_ids or params.stop or params.ignore_eos):
             raise RequestError("the model names no end token: pass eos_token_ids, stop_token_ids or ignore_eos=True")
         ends = {*params.stop_token_ids, *(() if params.ignore_eos else self.eos_token_ids)}
@@ -140,23 +175,6 @@ class Requests:
         if len(suppressed) + (len(stopping) if params.min_tokens else 0) == self.vocab_limit:
             raise RequestError("suppress_token_ids and min_tokens leave no token to sample")
         return IdRules(tuple(sorted(suppressed)), tuple(sorted(stopping)))
-
-
-def tag_filter(tags: Any) -> Callable[[Any], bool]:
-    """Whether a tag is one of these; with None, any is. A tag need not be hashable, but is found at once if it is."""
-    if tags is None:
-        return lambda _: True
-    chosen = listed("tags", tags, RequestError, MOST_SAMPLES)
-    hashed, others = set(filter(_is_hashable, chosen)), [tag for tag in chosen if not _is_hashable(tag)]
-    return lambda tag: tag in (hashed if _is_hashable(tag) else others)
-
-
-def _is_hashable(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
 
 
 def _one_per_prompt(name: str, values: Any, count: int) -> list[Any]:

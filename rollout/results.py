@@ -14,6 +14,7 @@ from rollout.images import PIXEL_KEYS, TYPE_KEYS, padded_inputs
 from rollout.limits import LONGEST_CONTEXT, MOST_LAYERS
 from rollout.prompts import integer_vector
 from rollout.sampling import SamplingParams
+from rollout.scheduling.streams import stream_key
 
 TEXT_FORMAT, IMAGE_FORMAT = 1, 2  # of a saved sample. The second adds `prompt_inputs`.
 NOT_ROUTED = -1  # in `routed_experts`: the model has not seen this token yet
@@ -46,9 +47,10 @@ class Sample:
     stop_reason: int | str | None  # the id or string that stopped it
     routed_experts: NDArray[np.int16] | None  # [prompt and response less the last token, layers with experts, top-k]
     turn_start: int  # where in `token_ids` the last turn began
-    stream: int  # the key of its random numbers
+    stream: int  # the key of its last turn's random numbers
     # The processor's other tensors, for this prompt alone. A group's samples share the arrays.
     prompt_inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    _extensions = 0  # made of this object so far. Under a seed, nothing else tells a retry from the first try.
 
     @property
     def finished(self) -> bool:
@@ -65,6 +67,8 @@ class Sample:
         if self.routed_experts is not None:
             after = ((0, len(added)), (0, 0), (0, 0))
             changes["routed_experts"] = np.pad(self.routed_experts, after, constant_values=NOT_ROUTED)
+        self._extensions += 1
+        changes["stream"] = stream_key(self.stream, self._extensions)
         ids = self.token_ids + added
         return replace(
             self, token_ids=ids, text=None, finish_reason=None, stop_reason=None, turn_start=len(ids), **changes

@@ -4,14 +4,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from rollout.errors import RolloutError
+from rollout.checks import listed
+from rollout.errors import RequestError, RolloutError
 from rollout.guard import Guard, guarded
+from rollout.limits import MOST_SAMPLES
 from rollout.parallel.solo import LEAVE, Solo
-from rollout.requests import Requests, tag_filter
+from rollout.requests import Requests
 from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import Job
 from rollout.scheduling.scheduler import Scheduler
+from rollout.tags import TagIndex
 from rollout.turns import to_sample
 
 
@@ -35,6 +38,7 @@ class Session:
         self._idle = idle
         self._pending: dict[Job, None] = {}  # in order of arrival
         self._ended: deque[Job] = deque()  # those that are no longer pending are skipped
+        self._tags = TagIndex()
         self._counted = 0, 0  # the engine's count of calls, before and after the last `submit`
         self._open = True
 
@@ -59,6 +63,9 @@ class Session:
         before = self._requests.calls
         self._requests.count_call(jobs)
         self._counted = before, self._requests.calls
+        if any(job.group.resumed and not job.finish_reason for job in jobs):
+            self._scheduler.taking_turns.add(self)
+        self._tags.add(jobs)
         self._scheduler.add(jobs)
         self._pending.update(dict.fromkeys(jobs))
 
@@ -79,13 +86,10 @@ class Session:
     @guarded("abort")
     def abort(self, tags: Iterable[Any] | None = None) -> Rollouts:
         """Return the pending samples with these tags, or all of them, finished or not. The session stays open."""
-        chosen = tag_filter(tags)
+        chosen = self._pending if tags is None else self._tags.find(listed("tags", tags, RequestError, MOST_SAMPLES))
+        jobs = [job for job in chosen if job in self._pending]
         with self._team.all_or_none():
-            jobs = [job for job in self._pending if chosen(job.group.tag)]
             self._scheduler.abort(set(jobs))
-        for job in jobs:
-            if job.finish_reason == "broken":  # the tokens before the fault are sound
-                job.finish_reason = "abort"
         jobs.sort(key=lambda job: (job.group.prompt_index, job.sample_index))
         return Rollouts(self._deliver(jobs))
 
@@ -95,10 +99,16 @@ class Session:
     @guarded("session")
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         jobs, self._pending, self._open = set(self._pending), {}, False
+        self._tags = TagIndex()
+        self._scheduler.taking_turns.discard(self)
         with self._team.unwinding(LEAVE, None if isinstance(error, GeneratorExit) else error):
             if jobs:
                 self._scheduler.drop(jobs)
         self._ended.clear()
+
+    def __del__(self) -> None:
+        if self._pending:
+            self._scheduler.abandoned.append(self._pending)
 
     def _uncount(self) -> None:
         """Give the last `submit`'s random numbers back, unless later ones have been used."""
@@ -126,13 +136,17 @@ class Session:
     def _deliver(self, jobs: list[Job]) -> list[Sample]:
         samples = [to_sample(job, self._requests.tokenizer) for job in jobs]
         for job in jobs:  # last, so that Ctrl-C in the slow part loses none
-            del self._pending[job]
+            self._remove(job)
         return samples
+
+    def _remove(self, job: Job) -> None:
+        del self._pending[job]
+        self._tags.discard(job)
 
     def _sound(self, jobs: list[Job]) -> list[Job]:
         for job in jobs:
             if job.finish_reason == "broken":
-                del self._pending[job]
+                self._remove(job)
                 raise RolloutError(
                     f"the logits for token {len(job.tokens)} of prompt {job.group.prompt_index}, sample "
                     f"{job.sample_index} are not finite: the activations overflow the engine's dtype"

@@ -1,10 +1,14 @@
 """Between a sample, which the user holds, and a job, which the scheduler does."""
 
+import warnings
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from rollout.errors import RequestError
 from rollout.results import NOT_ROUTED, Sample
+from rollout.sampling import SamplingParams
 from rollout.scheduling.jobs import TOKEN, Group, Job
 
 if TYPE_CHECKING:
@@ -30,7 +34,7 @@ def to_sample(job: Job, tokenizer: "Tokenizer | None") -> Sample:
         sampling_logprobs=job.tokens["sampling_logprob"].copy(),
         versions=job.tokens["version"].copy(),
         response_mask=(job.tokens["version"] >= 0).astype(np.int64),
-        finish_reason=job.finish_reason or "abort",
+        finish_reason=job.finish_reason if job.finish_reason in ("stop", "length") else "abort",
         stop_reason=job.stop_reason,
         routed_experts=routes,
         turn_start=job.turn_start,
@@ -39,16 +43,35 @@ def to_sample(job: Job, tokenizer: "Tokenizer | None") -> Sample:
     )
 
 
-def to_job(sample: Sample, group: Group, room: int) -> Job:
+def turn_params(name: str, sample: Sample, asked: SamplingParams | None) -> SamplingParams:
+    """The call's govern a new turn, all but `n`. A turn that has begun keeps its own."""
+    own = sample.params
+    if asked is None or asked is own or sample.finished:
+        return own
+    if sample.finish_reason == "abort":
+        if others := [key for key, value in vars(asked).items() if key != "n" and value != getattr(own, key)]:
+            warnings.warn(
+                f"An aborted sample ends its turn under its own {', '.join(others)}, not the call's. Pass None as its "
+                "params, or sample.extend([]) to start a new turn",
+                stacklevel=1,
+            )
+        return own
+    if asked.n == own.n:
+        return asked
+    if isinstance(asked.max_tokens, tuple) and asked.n > 1:
+        raise RequestError(f"max_tokens has {asked.n} values, but {name} is one of {own.n} samples: pass one number")
+    return replace(asked, n=own.n, max_tokens=asked.max_tokens and asked.budget(0))
+
+
+def to_job(sample: Sample, group: Group, room: int, key: int, no_routes: np.ndarray | None) -> Job:
     """`room` is how long the response may get. The job of a finished sample has ended already."""
     tokens = np.empty(len(sample.token_ids), TOKEN)
     tokens["id"], tokens["version"] = sample.token_ids, sample.versions
     tokens["logprob"], tokens["sampling_logprob"] = sample.logprobs, sample.sampling_logprobs
     routes = sample.routed_experts
-    if routes is not None:
-        routes = routes[routes[:, 0, 0] != NOT_ROUTED]
-    budget = min(sample.turn_start + sample.params.budget(sample.sample_index), room)
-    job = Job(group, sample.sample_index, budget, sample.stream, routes, tokens, sample.turn_start)
+    routes = no_routes if routes is None or no_routes is None else routes[routes[:, 0, 0] != NOT_ROUTED]
+    budget = min(sample.turn_start + group.params.budget(sample.sample_index), room)
+    job = Job(group, sample.sample_index, budget, key, routes, tokens, sample.turn_start)
     if sample.finished:
         job.finish_reason, job.stop_reason = sample.finish_reason, sample.stop_reason
     elif len(tokens) >= budget:

@@ -46,12 +46,15 @@ class Endpoint:
         number("timeout", self.timeout, RolloutError)
         if not isinstance(self.address, str) or not self.address.startswith(("tcp://", "ipc://")):
             raise RolloutError(f"address must be like tcp://127.0.0.1:5555 or ipc:///path, not {self.address!r}")
-        if self.secret_key is not None or self.peer_key is not None:
-            _key(self.secret_key), _key(self.peer_key)
-        elif not _LOCAL.fullmatch(self.address):
+        if not has_keys(self.secret_key, self.peer_key) and not _LOCAL.fullmatch(self.address):
             raise RolloutError(
                 f"{self.address} reaches beyond this host, so it needs CURVE keys: pass secret_key= and peer_key="
             )
+
+
+def has_keys(secret_key: Key, peer_key: Key) -> bool:
+    """Raises unless both are keys or neither is given."""
+    return (secret_key is not None or peer_key is not None) and bool(_key(secret_key) and _key(peer_key))
 
 
 def _key(key: Key) -> bytes:

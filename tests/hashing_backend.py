@@ -1,10 +1,13 @@
 """A backend that draws each token from a hash of what its pages really hold, and the check of its samples."""
 
 import zlib
+from collections import Counter
 
 import numpy as np
 from tiny import FAMILIES
 
+from rollout import RolloutEngine
+from rollout.placement import Placement
 from rollout.scheduling.streams import uniform_pairs
 from rollout_examples.benchmark import random_weights
 from rollout_kernels.backend import Limits, Memory
@@ -111,13 +114,39 @@ class HashingBackend:
     acquire_workspace = connect = close = lambda self: None
 
 
-def assert_right(sample):
+def assert_right(sample, end=END, start=0):
+    """Its last turn, as each has random numbers of its own."""
     positions = np.arange(len(sample.token_ids), dtype=np.int32)
     draws, _ = uniform_pairs(np.full(len(positions), sample.stream, np.uint64), positions)
-    for index in np.flatnonzero(sample.response_mask):
+    for index in positions[max(start, sample.turn_start) :]:
         context = sample.prompt_ids + sample.token_ids[:index]
         assert sample.token_ids[index] == next_token(context, sample.versions[index], draws[index])
     turn, budget = sample.token_ids[sample.turn_start :], sample.params.max_tokens
-    stops = np.isin(turn, [END, *sample.params.stop_token_ids])
+    stops = np.isin(turn, [end, *sample.params.stop_token_ids])
     assert not stops[:-1].any() and len(turn) <= budget
     assert sample.finish_reason == ("stop" if stops.any() else "length" if len(turn) == budget else "abort")
+
+
+def audit_pages(engine):
+    """Every page is free, parked, idle or seated, and only one of these. Only shared pages are in several seats."""
+    pool, seats = engine._scheduler._pool, engine._scheduler._seats
+    parked = [page for entry in pool._parked.values() for page in entry.pages]
+    prompts = [page for group in {job.group for job in seats.jobs.values()} for page in group.pages]
+    users = Counter([*prompts, *(page for seat in seats.jobs for page in seats.own_pages(seat))])
+    assert sorted([*pool._free, *parked, *pool._idle, *users]) == list(range(pool.capacity))
+    assert all(count == (pool._users[page] if page in pool._keys else 1) for page, count in users.items())
+    assert pool._by_key == {key: page for page, key in pool._keys.items()}
+    assert all(parent in pool._keys for parent, _ in pool._by_key if isinstance(parent, int) and parent >= 0)
+    assert pool.available == pool.capacity - len(users)
+
+
+def engine_on(backend, monkeypatch, **options):
+    monkeypatch.setattr(Placement, "open", lambda *_: backend)
+    return RolloutEngine(CONFIG, **{"device": "cpu", "timeout": 30} | options)
+
+
+def ready(monkeypatch, pages=400, lag=2, **options):
+    """No sample of this engine draws an end token."""
+    engine = engine_on(HashingBackend(pages, lag), monkeypatch, **{"seed": 0, "eos_token_ids": [100]} | options)
+    engine.update_weights(weights(1), layout="torch")
+    return engine

@@ -8,7 +8,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rollout import RequestError, RolloutEngine
-from rollout.requests import tag_filter
 
 paddle, datasets, pd, pa = map(pytest.importorskip, ("paddle", "datasets", "pandas", "pyarrow"))
 
@@ -95,7 +94,12 @@ def test_what_is_no_prompt_is_named(prompts, message):
         read(prompts)
 
 
-def test_tags_are_found_whether_or_not_they_hash():
-    chosen = tag_filter([np.int64(1), {"id": 2}, ("a", [3])])
-    assert all(map(chosen, [1, {"id": 2}, ("a", [3])]))
-    assert not any(map(chosen, [2, {"id": 1}, ("a", [4]), None]))
+@pytest.mark.parametrize("rows", [IDS, [[1, 2], [3, 1]], [[1], [2]], [[1, 2]]])
+def test_an_array_of_lists_is_read_whether_or_not_their_lengths_are_equal(rows):
+    prompts = np.array(rows, dtype=object)
+    assert read(prompts) == read(list(prompts)) == read(pd.Series(list(prompts))) == rows
+    masks = np.array([[1] * len(row) for row in rows], dtype=object)
+    assert read(prompts, attention_mask=masks) == rows
+    assert submitted(rows)[0].extend(prompts[0]).token_ids == rows[0]
+    with pytest.raises(RequestError, match="flat list of integers"):
+        read(np.array([[1, None], [2, 3]], dtype=object))

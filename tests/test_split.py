@@ -129,7 +129,7 @@ def test_short_memory_on_both_sides_preempts_and_changes_nothing(cluster, monkey
     params = SamplingParams(n=2, max_tokens=35, ignore_eos=True, return_routing=True)
     assert_same(engine.generate(prompts, params), alone.generate(prompts, params))
     assert engine.stats()["preemptions"] > 0
-    with pytest.raises(PeerError, match="DeviceMemoryError: prompt 0 needs cache for 120 tokens"):
+    with pytest.raises(PeerError, match="DeviceMemoryError: a prompt needs cache for 120 tokens"):
         engine.generate([PROMPTS[5]])
     assert_on_policy(model, engine.generate([PROMPTS[2]], PARAMS))
 
@@ -341,3 +341,23 @@ def test_the_example_starts_both_processes(tmp_path):
     assert run.returncode == 0, run.stderr
     assert run.stdout.count("4 tokens prefilled there, 0 here") == 2
     assert run.stdout.count("5 6 7 8 -> ") == 4
+
+
+@pytest.mark.parametrize("keep_weights", [False, True])
+def test_the_prefill_side_sleeps_once_its_last_caller_is_gone(cluster, monkeypatch, keep_weights):
+    def settled():
+        time.sleep(0.5)
+        return server.memory()
+
+    monkeypatch.setattr("rollout.disaggregation.server.IDLE_SECONDS", 0.01)
+    server, address = cluster.serve(serving={"keep_weights": keep_weights})
+    assert settled().weights
+    engines = [cluster.engine(prefill=address) for _ in range(2)]
+    for engine in engines:
+        engine.generate([PROMPTS[2]], PARAMS)
+    for engine in engines:
+        assert settled().kv
+        engine._clients[0]._disconnect()  # without a word, as if it were killed
+    assert (settled().kv, bool(server.memory().weights)) == (0, keep_weights)
+    send_weights(MODEL, address, timeout=30)
+    assert settled().weights

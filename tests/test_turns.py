@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 from checks import assert_on_policy, random_prompts, tokens
-from tiny import MOE_FAMILIES, tiny_model
+from tiny import MOE_FAMILIES, reference_logprobs, tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollout import RequestError, RolloutEngine, Rollouts, Sample, SamplingParams
+from rollout.stop_strings import StopCompiler
 from rollout_examples import multi_turn
 
 LONG = SamplingParams(n=3, max_tokens=[30, 5, 40], ignore_eos=True)
@@ -47,7 +48,8 @@ def test_a_restarted_run_goes_on_as_it_would_have(model, native, steps):
     assert {sample.finish_reason for sample in partial} == ({"abort", "length"} if steps else {"abort"})
     restarted.load_state_dict(interrupted.state_dict())
     for engine, samples in ((restarted, saved_and_loaded(partial)), (interrupted, partial)):
-        resumed = engine.generate(samples, SamplingParams(n=7, max_tokens=2))
+        with pytest.warns(UserWarning, match="under its own max_tokens, ignore_eos, not the call's"):
+            resumed = engine.generate(samples, SamplingParams(n=7, max_tokens=2))
         assert tokens(resumed) == tokens(expected[0])
         assert [(s.prompt_index, s.sample_index, s.tag) for s in resumed] == [(i, i % 3, i // 3) for i in range(6)]
         assert_on_policy(model, resumed)
@@ -232,3 +234,40 @@ def test_the_multi_turn_example_runs_whole_episodes_on_policy(model, tmp_path):
     assert len(episodes) >= 12
     assert {multi_turn.turns_taken(episode) for episode in episodes} == {3}
     assert_on_policy(model, episodes)
+
+
+def test_a_turn_follows_its_own_temperature_and_routing():
+    pytest.importorskip("paddle")
+    model = tiny_model("qwen3_moe")
+    engine, plain = loaded(model, {"device": "cpu"}), SamplingParams(max_tokens=20, ignore_eos=True)
+    extended = engine.generate([[5, 6]], plain)[0].extend([7] * 15)
+    greedy = engine.generate([extended] * 3, replace(plain, temperature=0, return_routing=True))
+    for sample in greedy:
+        rows = reference_logprobs(model, sample.prompt_ids, sample.token_ids)
+        assert sample.token_ids[35:] == rows[35:].argmax(1).tolist()
+        np.testing.assert_array_equal(np.sort(sample.routed_experts), experts_used(model, sample))
+    assert_on_policy(model, greedy)
+    assert engine.generate(greedy[0].extend([8]), plain)[0].routed_experts is None
+
+
+def byte_fallback_tokenizer():
+    """As Llama 2's: a newline, and any character without a token, is spelt in bytes."""
+    pieces = ["yes", "▁more", *(f"<0x{value:02X}>" for value in sorted({*"\n猫é😀".encode()}))]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    tokenizer.decoder = decoders.Sequence(list(steps))
+    return tokenizer
+
+
+@pytest.mark.parametrize("stop", ["\n", "\n\n", "猫", "é\n", "\n😀", "\n more", "s猫\n"])
+def test_a_stop_string_is_found_among_byte_tokens(stop):
+    tokenizer, rng = byte_fallback_tokenizer(), np.random.default_rng(0)
+    strings = StopCompiler(tokenizer, tokenizer.get_vocab_size()).compile((stop,))
+    words, stray = {b"yes": 0, b" more": 1}, b"\xe7"
+    units = [*words, stray, *(character.encode() for character in "\n\n猫é😀")]
+    parts = [units[index] for index in rng.integers(len(units), size=2000)]
+    pieces = [piece for part in parts for piece in ([part] if part in words else [bytes([value]) for value in part])]
+    ids = [words[piece] if piece in words else tokenizer.token_to_id(f"<0x{piece[0]:02X}>") for piece in pieces]
+    expected = [end for end in range(20, len(ids)) if b"".join(pieces[end - 20 : end]).endswith(stop.encode())]
+    closing = (end for end in range(20, len(ids)) if strings.closers[ids[end - 1]])
+    assert [end for end in closing if strings.completed_by_last(ids[end - strings.window : end])] == expected != []

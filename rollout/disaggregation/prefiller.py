@@ -30,11 +30,11 @@ class Prefiller:
     def send(self, prompts: list[Prompt], peer: Peer, channel: Channel) -> list[np.ndarray]:
         """Returns the routes of those that asked for them."""
         start, routes = time.perf_counter(), []
-        waiting = deque(enumerate(prompts))
+        waiting = deque(prompts)
         while waiting:
             seated: list[tuple[Prompt, Run]] = []
-            while waiting and self._seats.vacant and (run := self._seat(*waiting[0])):
-                seated.append((waiting.popleft()[1], run))
+            while waiting and self._seats.vacant and (run := self._seat(waiting[0])):
+                seated.append((waiting.popleft(), run))
             self._compute_and_send(seated, peer, channel)
             channel.finish()  # before the pages can be used again
             for (prompt, _), (job, _) in zip(seated, self._seats.leave([run.seat for _, run in seated]), strict=True):
@@ -44,8 +44,8 @@ class Prefiller:
         self._stats.prefill_seconds += time.perf_counter() - start
         return routes
 
-    def _seat(self, index: int, prompt: Prompt) -> Run | None:
-        group = Group(prompt.ids, index, None, SamplingParams(), IdRules((), ()), None, deque(), images=prompt.images)
+    def _seat(self, prompt: Prompt) -> Run | None:
+        group = Group(prompt.ids, 0, None, SamplingParams(), IdRules((), ()), None, deque(), images=prompt.images)
         prefix, keys, routing = group.prefix, group.cache_keys[:-1], self._spec.routing
         routes = np.empty((0, routing.layers, routing.top_k), np.int16) if routing and prompt.routed else None
         job = Job(group, 0, 0, 0, routes)
@@ -54,7 +54,7 @@ class Prefiller:
         if not self._pool.reserve(pages_for(len(prefix)) - len(group.pages)):
             self._pool.let_go(group.pages)
             if not self._seats.jobs:
-                raise too_large(job, self._pool)
+                raise too_large("a prompt", job, pages_for(len(prefix)), self._pool)
             return None
         self._pool.hold_rest(job.root, keys, group.pages)
         self._stats.prefix_hit_tokens += cached

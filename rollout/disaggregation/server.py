@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from rollout_kernels.backend import Channel, Peer
 from rollout_kernels.model import ModelSpec
 
 log = logging.getLogger("rollout")
+
+IDLE_SECONDS = 1.0  # without a call, after which the server checks that its callers are still there
 
 
 class Served(NamedTuple):
@@ -39,6 +41,7 @@ class PrefillServer:
         self._prefiller: Prefiller | None = None
         self._channels: dict[bytes, Channel] = {}  # by caller
         self._in_phase: set[bytes] = set()  # the callers that have not slept since they used these weights
+        self._used = False  # whether any has used them since the engine last slept
 
     def run(self, then: Callable[[], None]) -> None:
         """Until it is stopped, and `then` is called."""
@@ -59,9 +62,12 @@ class PrefillServer:
     def _serve_one(self) -> bool:
         """What goes wrong with one caller is that caller's error, and a warning here."""
         try:
-            caller, purpose = self._link.answer()
-        except PeerError:  # only for being stopped
-            return False
+            caller, purpose = self._link.answer(IDLE_SECONDS)
+        except PeerError:  # nobody has come, or it was stopped
+            if self._link.stopped.is_set():
+                return False
+            self._sleep_if_deserted()
+            return True
         try:
             if purpose == wire.WEIGHTS:
                 self._take_weights()
@@ -81,7 +87,7 @@ class PrefillServer:
     def _take_weights(self) -> None:
         self._prefiller = None
         self._engine.update(Receiver(lambda: nullcontext(self._link)))
-        self._in_phase.clear()
+        self._in_phase, self._used = set(), False
 
     def _take_call(self, caller: bytes) -> None:
         match call := self._link.listen():
@@ -91,11 +97,12 @@ class PrefillServer:
                 if name == BEGIN or (name == PREFILL and caller in self._channels):
                     check_identity(self._engine.identity(), identity)
                     self._in_phase.add(caller)
+                    self._used = True
                     return self._begin(caller) if name == BEGIN else self._prefill(caller, call.get("prompts"))
         raise self._link.broken(f"{call!r:.80}, not a call of format {FORMAT} that can be made now")
 
     def _begin(self, caller: bytes) -> None:
-        self._drop_the_departed()
+        self._drop_the_departed(self._channels)
         self._link.tell(DONE)
         if caller not in self._channels:
             self._channels[caller] = self._engine.transport(self._link, True)
@@ -118,16 +125,19 @@ class PrefillServer:
         self._prefiller = prefiller
 
     def _end_phase(self, caller: bytes) -> None:
-        if caller in self._in_phase:
-            self._in_phase.remove(caller)
-            self._drop_the_departed()
-            if not self._in_phase:
-                self._prefiller = None
-                self._engine.sleep()
+        self._in_phase.discard(caller)
+        self._drop_the_departed(self._channels)
+        self._sleep_if_deserted()
         self._link.tell(DONE)
 
-    def _drop_the_departed(self) -> None:
-        for caller in [caller for caller in self._channels if not self._link.reaches(caller)]:
+    def _sleep_if_deserted(self) -> None:
+        self._drop_the_departed(self._in_phase)  # not those that sleep, whose unread probes would pile up
+        if self._used and not self._in_phase:
+            self._prefiller, self._used = None, False
+            self._engine.sleep()
+
+    def _drop_the_departed(self, callers: Iterable[bytes]) -> None:
+        for caller in [caller for caller in callers if not self._link.reaches(caller)]:
             self._drop(caller)
 
     def _drop(self, caller: bytes) -> None:

@@ -16,12 +16,14 @@ def join(model: Any, tensor_parallel: int, expert_parallel: int, deep_ep: bool, 
     timeout = number("timeout", timeout, RolloutError, 0.001, LONGEST_TIMEOUT)
     if not isinstance(deep_ep, bool):
         raise RolloutError(f"deep_ep must be True or False, not {deep_ep!r}")
-    if tensor == expert == 1:
+    if tensor == expert == 1 and group is None:
         return Solo()
     try:
         borrowed = borrow(group, model)
     except ValueError as error:
         raise RolloutError(str(error)) from None
+    if tensor == expert == 1:
+        return Solo()
     for name, size in (("tensor_parallel", tensor), ("expert_parallel", expert)):
         if len(borrowed.global_ranks) % size:
             raise RolloutError(f"{name}={size} does not divide the group's {len(borrowed.global_ranks)} ranks")

@@ -41,6 +41,7 @@ class Group:
     pages: list[int] = field(default_factory=list)  # the prefix's, while any of its samples is seated
     seated: int = 0
     resumed: bool = False  # the prompt was a sample
+    counted: bool = False  # its random numbers depend on the engine's count of calls
     images: PromptImages | None = None
 
     @property
@@ -51,6 +52,10 @@ class Group:
     def cache_keys(self) -> np.ndarray:
         """What the cache knows the prompt's tokens by: their ids, and an image's pixels."""
         return self.images.cache_keys(self.prompt_ids) if self.images else self.prompt_ids.astype(np.int64)
+
+    @cached_property
+    def cache_bytes(self) -> bytes:
+        return self.cache_keys.tobytes()
 
 
 @dataclass(eq=False)
@@ -70,10 +75,15 @@ class Job:
         """Of its prefixes. Pages computed without recording their routing cannot serve a job that wants it."""
         return -1 if self.routes is None else -2
 
+    @property
+    def own_root(self) -> tuple[int, bytes]:
+        """Of its own pages. The same tokens lie in other slots if the prompt ends elsewhere among them."""
+        return self.root, self.group.cache_bytes
+
     def inputs(self) -> Ints:
         """The tokens that go in its own pages. The last is the next one to decode from."""
         return np.concatenate([self.group.prompt_ids[-1:], self.tokens["id"]])
 
-    def computed_keys(self) -> np.ndarray:
-        """The `cache_keys` of all its tokens but the next one to decode from."""
-        return np.concatenate([self.group.cache_keys, self.tokens["id"]])[:-1]
+    def parked_lengths(self) -> list[int]:
+        """How many tokens it may have had when it last left a seat: all, or all but those that were appended since."""
+        return [len(self.tokens), *(np.flatnonzero(self.tokens["version"] >= 0)[-1:] + 1).tolist()]

@@ -1,31 +1,30 @@
 """The pool of cache pages, and the prefixes that it remembers."""
 
+from bisect import bisect_left
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
-
-import numpy as np
 
 from rollout_kernels.batch import PAGE_SIZE, Ints, pages_for
 
 UNUSED_BYTES = 2**30  # unused pages may make the cache this much larger than the running samples need
 
-Key = tuple[int, bytes]  # the page before it, or a root, and its own tokens
+Key = tuple[Hashable, bytes]  # the page before these tokens, or a root, and the tokens
 
 
 class Parked(NamedTuple):
-    """The own pages of a sample that may come back for another turn."""
+    """The private pages of a sample that may come back for another turn."""
 
-    root: int
-    token_ids: Ints  # whose keys and values are cached: the prefix, and then the sample's own
+    first: int  # how many of its own pages come before them, and are shared
     pages: list[int]
 
 
 class PagePool:
-    """A page is free, a sample's own, or a prefix's. Parked pages, and prefix pages that nobody uses, can be evicted.
+    """A page is free, private to a sample, or shared. Parked pages, and shared ones that nobody uses, can be evicted.
 
-    A prefix is given back from its end, so a page is always evicted before the one that its key names. Pages are found
-    only under the same *root*, a negative number.
+    Shared pages hold prompts, and the earlier tokens of samples that came back. A run of them is given back from its
+    end, so a page is always evicted before the one that its key names. Pages are found only under the same *root*,
+    which stands for all that they were computed from, besides their tokens and the weights, and is no page's number.
     """
 
     def __init__(self, grow: Callable[[int], int], page_bytes: int) -> None:
@@ -39,7 +38,7 @@ class PagePool:
         self._keys: dict[int, Key] = {}
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._parked: OrderedDict[int, Parked] = OrderedDict()  # by the sample's key
+        self._parked: OrderedDict[Key, Parked] = OrderedDict()  # by the root and all of the sample's own tokens
         self._parked_pages = 0
 
     @property
@@ -66,11 +65,11 @@ class PagePool:
     def give_back(self, pages: list[int]) -> None:
         self._free.extend(pages)
 
-    def hold_cached(self, root: int, prefix: Ints) -> list[int]:
+    def hold_cached(self, root: Hashable, prefix: Ints) -> list[int]:
         """The leading pages of a prefix that are cached already."""
         pages: list[int] = []
         for _ in range(pages_for(len(prefix))):
-            page = self._by_key.get(_next_key(root, prefix, pages))
+            page = self._by_key.get(_key(root, prefix, pages, len(pages)))
             if page is None:
                 break
             self._users[page] += 1
@@ -78,13 +77,16 @@ class PagePool:
             pages.append(page)
         return pages
 
-    def hold_rest(self, root: int, prefix: Ints, pages: list[int]) -> None:
-        """Append new pages for the rest of the prefix. Steps run in order, so others may match them at once."""
-        for page in self.take(pages_for(len(prefix)) - len(pages)):
-            key = self._keys[page] = _next_key(root, prefix, pages)
-            self._by_key[key] = page
-            self._users[page] = 1
-            pages.append(page)
+    def hold_rest(self, root: Hashable, prefix: Ints, pages: list[int]) -> None:
+        """Append new pages for the rest of the prefix."""
+        pages += self.take(pages_for(len(prefix)) - len(pages))
+        self.share(root, prefix, pages)
+
+    def share(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
+        """Pages that no step will add to. Steps run in order, so others may match them at once."""
+        for index in range(self._count_shared(pages), len(pages)):
+            page, key = pages[index], _key(root, token_ids, pages, index)
+            self._keys[page], self._by_key[key], self._users[page] = key, page, 1
 
     def let_go(self, pages: list[int]) -> None:
         for page in reversed(pages):
@@ -92,33 +94,44 @@ class PagePool:
             if not self._users[page]:
                 self._idle[page] = None
 
-    def park(self, key: int, parked: Parked) -> None:
-        if key in self._parked:
-            self.give_back(self._unpark(key).pages)
-        if parked.pages:  # or nothing would ever evict it
-            self._parked[key] = parked
-            self._parked_pages += len(parked.pages)
+    def park(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
+        """Give up the pages with a sample's own tokens, for which it may come back."""
+        shared = self._count_shared(pages)
+        self.let_go(pages[:shared])
+        if private := pages[shared:]:  # nothing would ever evict an empty entry
+            self.give_back(self._unpark(key := (root, token_ids.tobytes())))
+            self._parked[key] = Parked(shared, private)
+            self._parked_pages += len(private)
 
-    def claim(self, key: int, root: int, token_ids: Ints) -> Parked | None:
-        """What was parked for a sample, if these tokens go on from it. Its pages are then the caller's."""
-        parked = self._parked.get(key)
-        if parked and parked.root == root and np.array_equal(parked.token_ids, token_ids[: len(parked.token_ids)]):
-            return self._unpark(key)
-        return None
+    def claim(self, root: Hashable, token_ids: Ints, lengths: Iterable[int]) -> tuple[list[int], int]:
+        """Leading pages for a sample's own tokens, and how many tokens they hold. It may have been parked when it had
+        one of these `lengths`."""
+        pages = self.hold_cached(root, token_ids[: len(token_ids) // PAGE_SIZE * PAGE_SIZE])
+        for length in lengths:
+            parked = self._parked.get(key := (root, token_ids[:length].tobytes()))
+            if parked and parked.first <= len(pages) < pages_for(length):
+                known = len(pages) - parked.first  # another sample has shared the same since
+                self.give_back(self._unpark(key)[:known])
+                return pages + parked.pages[known:], length
+        return pages, len(pages) * PAGE_SIZE
 
-    def _unpark(self, key: int) -> Parked:
-        self._parked_pages -= len(self._parked[key].pages)
-        return self._parked.pop(key)
+    def _count_shared(self, pages: list[int]) -> int:
+        """They come first."""
+        return bisect_left(pages, True, key=lambda page: page not in self._keys)
+
+    def _unpark(self, key: Key) -> list[int]:
+        pages = self._parked.pop(key).pages if key in self._parked else []
+        self._parked_pages -= len(pages)
+        return pages
 
     def _evict_until_free(self, count: int) -> None:
         while len(self._free) < count and self._parked:
-            self.give_back(self._unpark(next(iter(self._parked))).pages)
+            self.give_back(self._unpark(next(iter(self._parked))))
         while len(self._free) < count:
             page, _ = self._idle.popitem(last=False)
             del self._by_key[self._keys.pop(page)]
             self._free.append(page)
 
 
-def _next_key(root: int, prefix: Ints, pages: list[int]) -> Key:
-    start = len(pages) * PAGE_SIZE
-    return pages[-1] if pages else root, prefix[start : start + PAGE_SIZE].tobytes()
+def _key(root: Hashable, token_ids: Ints, pages: list[int], index: int) -> Key:
+    return pages[index - 1] if index else root, token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()

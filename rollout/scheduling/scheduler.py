@@ -1,14 +1,15 @@
 """Decides what each step runs: admission, chunked prefill, decode and preemption."""
 
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol
+from weakref import WeakSet
 
 from rollout.errors import DeviceMemoryError
 from rollout.scheduling.jobs import Group, Job
-from rollout.scheduling.pages import PagePool, Parked
+from rollout.scheduling.pages import PagePool
 from rollout.scheduling.seats import Run, Seats, in_steps
 from rollout.stats import Stats
 from rollout_kernels.backend import Backend
@@ -44,15 +45,16 @@ class Scheduler:
 
     def __init__(self, backend: Backend, spec: ModelSpec, stats: Stats, lockstep: Lockstep) -> None:
         self.version = 0
+        self.abandoned: list[Collection[Job]] = []  # of sessions that were collected, which may happen at any point
+        self.taking_turns: WeakSet[object] = WeakSet()  # open sessions that were given a sample in this phase
         self._backend = backend
         self._spec = spec
         self._stats = stats
         self._lockstep = lockstep
         self._jobs: dict[Job, None] = {}  # until they are in their outboxes, in order of arrival
-        self._waiting: deque[Job] = deque()
+        self._waiting: OrderedDict[Job, None] = OrderedDict()
         self._torn = False
         self._clock = 0.0
-        self._samples_come_back = False
         self._start_afresh()
 
     def add(self, jobs: list[Job]) -> None:
@@ -64,14 +66,16 @@ class Scheduler:
                 if job.finish_reason:
                     self._hand_over(job)
                 else:
-                    self._samples_come_back |= job.group.resumed
-                    self._waiting.append(job)
+                    self._waiting[job] = None
 
     def step(self) -> None:
         """Admit and prefill whatever fits, then queue one decode step. Ended jobs go to their outboxes."""
+        while self.abandoned:
+            self.drop(self.abandoned[0])
+            del self.abandoned[0]
         with self._changing():
             self._fresh = False
-            self._pool.thrifty = not self._samples_come_back  # a turn that waits for its tool will need its pages
+            self._pool.thrifty = not self.taking_turns  # a turn that waits for its tool will need its pages
             self._step()
 
     def serve(self, vote: Vote) -> None:
@@ -89,10 +93,11 @@ class Scheduler:
         with self._changing():
             self._settle(jobs)
             self._unseat([seat for seat, job in self._seats.jobs.items() if job in jobs])
-            self._waiting = deque(job for job in self._waiting if job not in jobs)
-            for job in [job for job in self._jobs if job in jobs]:
-                job.finish_reason = "abort"
-                self._hand_over(job)
+            for job in jobs:
+                self._waiting.pop(job, None)
+                if job in self._jobs:
+                    job.finish_reason = "abort"
+                    self._hand_over(job)
 
     def drop(self, jobs: Collection[Job]) -> None:
         """`abort` for jobs that nobody wants, which stay dropped even if it is interrupted."""
@@ -101,6 +106,7 @@ class Scheduler:
 
     def suspend(self) -> None:
         """Put every running job back in the queue, whole, and forget all that was computed from the weights."""
+        self.taking_turns.clear()
         with self._changing():
             self._suspend()
 
@@ -139,7 +145,7 @@ class Scheduler:
             job.group.pages, job.group.seated = [], 0
             if job.finish_reason:
                 self._hand_over(job)
-        self._waiting = deque(self._jobs)
+        self._waiting = OrderedDict(self._jobs)
         self._start_afresh()
 
     def _hand_over(self, job: Job) -> None:
@@ -168,19 +174,21 @@ class Scheduler:
         if self._waiting:
             self._admission_delay = ADMISSION_INTERVAL
             if not self._seats.jobs:
-                raise too_large(self._waiting[0], self._pool)
+                job = next(iter(self._waiting))
+                pages = pages_for(len(job.group.prefix)) + pages_for(len(job.tokens) + 1)
+                raise too_large(f"prompt {job.group.prompt_index}", job, pages, self._pool)
 
     def _seat_waiting(self) -> Iterator[Uncached]:
         """Lazily, so that the first prefill step runs while the others sit down."""
         spare = self._seats.pages_wanted(HORIZON)
         while self._waiting and self._seats.vacant:
-            job = self._waiting[0]
+            job = next(iter(self._waiting))
             done = len(job.tokens)
             spare += pages_for(min(done + HORIZON, job.budget)) - pages_for(done)
             uncached = self._seat(job, spare if self._seats.jobs else 0)
             if uncached is None:
                 return
-            self._waiting.popleft()
+            del self._waiting[job]
             yield uncached
 
     def _prefill(self, seated: Iterable[Uncached]) -> None:
@@ -201,16 +209,16 @@ class Scheduler:
         if not group.seated:
             group.pages = self._pool.hold_cached(root, group.cache_keys[:-1])
         cached = min(len(group.pages) * PAGE_SIZE, len(prefix))
-        parked = self._pool.claim(job.key, root, job.computed_keys()) if done else None
-        own, kept = (parked.pages, len(parked.token_ids) - len(prefix)) if parked else ([], 0)
+        own, kept = self._pool.claim(job.own_root, inputs, job.parked_lengths()) if done else ([], 0)
         if not self._pool.reserve(pages_for(len(prefix)) - len(group.pages) + pages_for(done + 1) - len(own), spare):
+            self._pool.park(job.own_root, inputs[:kept], own)
             self._let_go_if_unused(group)
-            if parked:
-                self._pool.park(job.key, parked)
             return None
         self._pool.hold_rest(root, group.cache_keys[:-1], group.pages)
         group.seated += 1
-        seat = self._seats.sit(job, own + self._pool.take(pages_for(done) - len(own)))
+        own += self._pool.take(pages_for(done) - len(own))
+        self._pool.share(job.own_root, inputs, own[: done // PAGE_SIZE])  # with other branches of this turn
+        seat = self._seats.sit(job, own)
         self._stats.prefix_hit_tokens += cached + kept
         rest = Run(seat, inputs[kept:], len(prefix) + kept, len(group.pages) * PAGE_SIZE + kept)
         return Uncached(Run(seat, prefix[cached:], cached, cached), rest)
@@ -227,7 +235,9 @@ class Scheduler:
         if self._running:
             self._drain()  # samples may have ended, and a preempted one must not have a step under way
         else:
-            self._waiting.extendleft(self._unseat([int(self._seats.decoding[-1])]))
+            (job,) = self._unseat([int(self._seats.decoding[-1])])
+            self._waiting[job] = None
+            self._waiting.move_to_end(job, last=False)
             self._stats.preemptions += 1
             self._admission_delay = ADMISSION_INTERVAL
 
@@ -264,7 +274,7 @@ class Scheduler:
         jobs = []
         for job, own_pages in self._seats.leave(seats):
             used = pages_for(len(job.tokens))
-            self._pool.park(job.key, Parked(job.root, job.computed_keys(), own_pages[:used]))
+            self._pool.park(job.own_root, job.inputs()[:-1], own_pages[:used])
             self._pool.give_back(own_pages[used:])
             job.group.seated -= 1
             self._let_go_if_unused(job.group)
@@ -277,9 +287,9 @@ class Scheduler:
             group.pages = []
 
 
-def too_large(job: Job, pool: PagePool) -> DeviceMemoryError:
+def too_large(name: str, job: Job, pages: int, pool: PagePool) -> DeviceMemoryError:
     tokens = len(job.group.prompt_ids) + len(job.tokens)
     return DeviceMemoryError(
-        f"prompt {job.group.prompt_index} needs cache for {tokens} tokens, but there is memory for only "
-        f"{pool.capacity * PAGE_SIZE}: free some on the device, or raise max_memory"
+        f"{name} needs cache for {tokens} tokens, which take {pages} pages, but there is memory for only "
+        f"{pool.capacity}: free some on the device, or raise max_memory"
     )

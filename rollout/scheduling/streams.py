@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from rollout_kernels.batch import Floats, Ints
 
 
-def stream_key(*parts: int | None) -> int:
+def stream_key(*parts: int | tuple[int, ...] | None) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
