@@ -89,14 +89,15 @@ def distributions(logits, asked, id_lists, limit):
     scores = logits.astype(np.float64) / (asked.temperature or 1)
     logprobs = scores - np.logaddexp.reduce(scores)
     scores[limit:] = scores[id_lists[asked.ban_start : asked.ban_end]] = -np.inf
-    mass = np.exp(scores - scores.max())
+    scores -= scores.max()
+    mass = np.exp(scores)
     if asked.temperature == 0:
         return logprobs, (np.arange(len(mass)) == mass.argmax()).astype(float)
     if asked.top_k:
-        mass[mass < np.sort(mass)[-min(asked.top_k, len(mass))]] = 0
+        mass[scores < np.sort(scores)[-min(asked.top_k, len(mass))]] = 0
     if asked.top_p < 1:
-        falling = np.sort(mass)[::-1]
-        mass[mass < falling[np.searchsorted(falling.cumsum(), asked.top_p * mass.sum())]] = 0
+        falling = np.argsort(-scores)
+        mass[scores < scores[falling[np.searchsorted(mass[falling].cumsum(), asked.top_p * mass.sum())]]] = 0
     mass[mass < asked.min_p] = 0
     return logprobs, mass / mass.sum()
 
@@ -140,6 +141,13 @@ def test_ties_stay_and_extreme_draws_take_a_kept_token(anywhere):
     head = Head(anywhere, np.round(spread_logits(2100) / 4) * 4, limit=2100)
     extreme = np.resize([0, 1 - 2**-24], ROWS)
     head.check(**MIXED, block_draw=extreme, token_draw=extreme)
+
+
+def test_filters_keep_the_likeliest_at_any_temperature(anywhere):
+    """At the hottest all masses are equal in float32, and only the logits still rank the tokens."""
+    temperature = np.resize([1e3, 1e9, 1e30, 1e-6], ROWS)
+    filters = {"top_k": np.repeat([5, 0, 5, 700], 4), "top_p": np.repeat([1, 0.0101, 0.5, 1], 4)}
+    Head(anywhere, spread_logits(1100), limit=1100).check(temperature=temperature, **filters)
 
 
 def test_a_certain_token_has_logprob_zero(anywhere):

@@ -7,7 +7,7 @@ from rollout_kernels import batch
 
 BLOCK = tl.constexpr(batch.SAMPLING_BLOCK)
 TILE_ROWS = tl.constexpr(16)  # this many blocks of logits fit in a program's registers
-CLOSE = tl.constexpr(1e-7)  # base-2 exponents that differ by less give the same mass in float32
+CLOSE = tl.constexpr(1e-7)  # logits are tied if they, and their base-2 exponents too, differ by less
 
 
 @triton.jit
@@ -72,10 +72,10 @@ def find_cutoff(
     A pass over the row weighs all from a window's bottom up, and gathers what is in the window, a column to each
     thread. If that fits a tile and holds the cutoff, the rest happens in registers. Otherwise the range shrinks.
     """
-    high = top
+    high, close = top, CLOSE / tl.maximum(scale, 1.0)
     bottom, ceiling = window
     column = tl.arange(0, BLOCK)
-    while high - low > CLOSE / scale:
+    while high - low > close:
         from_bottom = tl.zeros((BLOCK,), tl.float32)
         free = column
         for first in range(0, LIMIT, TILE_ROWS * BLOCK):
@@ -100,7 +100,7 @@ def find_cutoff(
             found = tl.load(gathered + place, place < free[None, :], float("-inf"))
             masses = (place < free[None, :]).to(tl.float32) if COUNTING else tl.exp2((found - top) * scale)
             missing = tl.sum(masses) - surplus
-            low = bisect(found, masses, bottom, ceiling, missing, CLOSE / scale) if missing > 0 else ceiling
+            low = bisect(found, masses, bottom, ceiling, missing, close) if missing > 0 else ceiling
             high = low if missing > 0 else high
         tl.debug_barrier()
         bottom, ceiling = _middle(low, high), high
