@@ -1,8 +1,9 @@
 """Compiles every kernel variant that some models use, with no GPU. Triton's interpreter must be off, so run it alone.
 
-python compile_kernels.py CAPABILITY
+python compile_kernels.py CAPABILITY DRIVERS_CUDA_VERSION
 """
 
+import re
 import sys
 
 import host_runtime
@@ -12,12 +13,13 @@ from tiny_vision import CONFIG, processed
 
 from rollout import RolloutEngine
 from rollout_examples.benchmark import random_weights
-from rollout_kernels.copies import Adapted
+from rollout_kernels.copies import Adapted, Scaled
 from rollout_kernels.cuda import driver
-from rollout_kernels.cuda.compiler import compile_launch, variant
+from rollout_kernels.cuda.compiler import compile_launches, variant
 from rollout_kernels.cuda.runtime import Launch
+from rollout_kernels.frameworks.views import FP8, numpy_dtype
 
-SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 90: 227 << 10}
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 WIDE = {"hidden_size": 2048, "intermediate_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
 WIDE |= {"head_dim": 128, "moe_intermediate_size": 256, "num_experts": 32}
 LATENT = {"hidden_size": 1024, "intermediate_size": 1024, "moe_intermediate_size": 256, "num_hidden_layers": 2}
@@ -29,11 +31,15 @@ class CompilingRuntime(host_runtime.HostRuntime):
     compiled = {}  # noqa: RUF012
 
     def compile(self, programs):
-        for step in (step for program in programs for step in program if isinstance(step, Launch)):
-            if variant(step) not in self.compiled:
-                binary = self.compiled[variant(step)] = compile_launch(step, self.chip)
-                assert binary.metadata.shared <= self.chip.shared_memory, (binary.name, step.constants)
-                assert not binary.metadata.global_scratch_size
+        launches = {variant(step): step for program in programs for step in program if isinstance(step, Launch)}
+        missing = [step for key, step in launches.items() if key not in self.compiled]
+        for step, binary in zip(missing, compile_launches(missing, self.chip), strict=True):
+            self.compiled[variant(step)] = binary
+            assert binary.metadata.shared <= self.chip.shared_memory, (binary.name, step.constants)
+            assert binary.metadata.tmem_size <= 512, (binary.name, step.constants)  # Blackwell's columns
+            assert not binary.metadata.global_scratch_size
+            assembler = re.search(rb"Cuda compilation tools, release (\d+)", binary.kernel)
+            assert not assembler or int(assembler[1]) <= self.chip.cuda_version // 1000, assembler[0]
 
     def run(self, program):
         self.compile([program])
@@ -55,10 +61,7 @@ def update_with_adapters(engine, name, base):
         engine.update_weights({name: Adapted(matrix, left, right, 2.0)}, partial=True, layout=layout)
 
 
-def compile_for(capability, config, dtype, quantization=None, runtime=CompilingRuntime, prompt=(1, 2, 3)):
-    chip = host_runtime.CHIP._replace(
-        capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability]
-    )
+def compile_for(chip, config, dtype, quantization=None, runtime=CompilingRuntime, prompt=(1, 2, 3)):
     driver.describe, driver.DriverRuntime = lambda ordinal: chip, runtime
     engine = RolloutEngine(config, device="gpu:0", dtype=dtype, quantization=quantization)
     weights = random_weights(config, "cpu", "bfloat16")
@@ -66,17 +69,22 @@ def compile_for(capability, config, dtype, quantization=None, runtime=CompilingR
     name = "layers.0.self_attn.o_proj.weight"
     engine.update_weights({name: weights[name].T.astype("float32", order="C")}, partial=True, layout="paddle")
     update_with_adapters(engine, name, weights[name])
+    scales = np.ones([-(-size // 128) for size in weights[name].shape], "float32")
+    engine.update_weights({name: Scaled(weights[name].astype(numpy_dtype(FP8)), scales)}, partial=True, layout="torch")
     with engine.session() as session:
         session.submit(prompt)
         session.poll()
 
 
 if __name__ == "__main__":
-    capability = int(sys.argv[1])
-    compile_for(capability, MOE_FAMILIES["qwen3_moe"] | WIDE, "bfloat16")
-    compile_for(capability, MOE_FAMILIES["ernie4_5_moe"], "float32")
-    compile_for(capability, MOE_FAMILIES["deepseek_v3"] | LATENT, "bfloat16", "fp8" if capability >= 89 else None)
+    capability, version = map(int, sys.argv[1:])
+    chip = host_runtime.CHIP._replace(
+        capability=capability, multiprocessors=132, shared_memory=SHARED_MEMORY[capability], cuda_version=version
+    )
+    compile_for(chip, MOE_FAMILIES["qwen3_moe"] | WIDE, "bfloat16")
+    compile_for(chip, MOE_FAMILIES["ernie4_5_moe"], "float32")
+    compile_for(chip, MOE_FAMILIES["deepseek_v3"] | LATENT, "bfloat16", "fp8" if capability >= 89 else None)
     seeing = CONFIG | {"vision_config": {"depth": 1, "hidden_size": 320, "num_heads": 4, "intermediate_size": 1280}}
     for dtype in "bfloat16", "float32":
-        compile_for(capability, seeing, dtype, runtime=TowerRuntime, prompt=processed((2, 2), 1, patch_values=588))
+        compile_for(chip, seeing, dtype, runtime=TowerRuntime, prompt=processed((2, 2), 1, patch_values=588))
     print(*sorted({binary.name for binary in CompilingRuntime.compiled.values()}))

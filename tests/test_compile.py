@@ -4,6 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from cuda.bindings import driver as cu
+from tiny import FAMILIES
+
+from rollout import RolloutEngine, RolloutError
 
 KERNELS = """
     add_and_norm attend attend_and_merge cache_latent clear_counts copy_pieces draw embed expert_product gate list_pairs
@@ -12,9 +16,19 @@ KERNELS = """
 """
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90])
-def test_every_kernel_compiles_and_fits_shared_memory(capability):
-    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability)]
+@pytest.mark.parametrize(
+    ("capability", "driver"),
+    [(80, 12000), (86, 12000), (89, 12000), (90, 12080), (90, 13000), (100, 12080), (120, 13000)],
+)
+def test_every_kernel_compiles_for_the_driver_and_fits_shared_memory(capability, driver):
+    command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), str(capability), str(driver)]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.split() == sorted(name for name in KERNELS.split() if name != "quantise" or capability >= 89)
+
+
+def test_the_oldest_driver_is_named(monkeypatch):
+    for name, result in {"cuInit": (), "cuDeviceGet": (0,), "cuDriverGetVersion": (11080,)}.items():
+        monkeypatch.setattr(cu, name, lambda *_, result=result: (cu.CUresult.CUDA_SUCCESS, *result))
+    with pytest.raises(RolloutError, match=r"driver 525 \(CUDA 12\.0\) or later, but this one is for CUDA 11\.8"):
+        RolloutEngine(FAMILIES["llama"], device="gpu:0")

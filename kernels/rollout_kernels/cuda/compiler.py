@@ -1,9 +1,16 @@
 """Triton as a compiler only. Its launcher would need a framework's driver, a C compiler and 20 µs a call."""
 
-from collections.abc import Hashable
+import os
+import threading
+from collections.abc import Collection, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
 
 import triton
+from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, ptx_get_version
 from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -19,6 +26,7 @@ _TYPES = {
     "int64": "i64",
     "int8": "i8",
 }
+_KNOBS_LOCK = threading.Lock()
 
 
 def variant(launch: Launch) -> Hashable:
@@ -27,7 +35,28 @@ def variant(launch: Launch) -> Hashable:
     return launch.kernel.fn, launch.warps, launch.stages, *types, *launch.constants.values()
 
 
-def compile_launch(launch: Launch, chip: Chip) -> CompiledKernel:
+def compile_launches(launches: Collection[Launch], chip: Chip) -> list[CompiledKernel]:
+    for launch in launches:
+        launch.kernel.cache_key  # noqa: B018 (hashing takes a lock per function, so threads could deadlock on it)
+    with _assembler_for_driver(chip) as options, ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(lambda launch: _compile(launch, chip, options), launches))
+
+
+@contextmanager
+def _assembler_for_driver(chip: Chip) -> Iterator[dict[str, Any]]:
+    """Triton ships two ptxas and chooses by the GPU alone, but a CUDA 12 driver cannot load what CUDA 13's makes.
+
+    Gives the options to compile with. They also keep the two assemblers' results apart in Triton's cache.
+    """
+    with _KNOBS_LOCK, knobs.nvidia.scope():
+        if int(get_ptxas(chip.capability).version.partition(".")[0]) <= chip.cuda_version // 1000:
+            yield {}
+        else:
+            knobs.nvidia.ptxas_blackwell = knobs.nvidia.ptxas.path
+            yield {"ptx_version": ptx_get_version(knobs.nvidia.ptxas.version)}
+
+
+def _compile(launch: Launch, chip: Chip, options: dict[str, Any]) -> CompiledKernel:
     signature = dict.fromkeys(launch.kernel.arg_names, "constexpr")
     constants = launch.constants | {"PDL": chip.overlaps_kernels}
     aligned = {}
@@ -42,5 +71,5 @@ def compile_launch(launch: Launch, chip: Chip) -> CompiledKernel:
     return triton.compile(
         (GluonASTSource if launch.kernel.is_gluon() else ASTSource)(launch.kernel, signature, constants, aligned),
         target=GPUTarget("cuda", chip.capability, 32),
-        options={"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True},
+        options=options | {"num_warps": launch.warps, "num_stages": launch.stages, "enable_fp_fusion": True},
     )

@@ -3,11 +3,9 @@
 import ctypes
 import functools
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,7 +13,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from rollout_kernels.cuda.blas import Blas, multiplies_in_blocks
-from rollout_kernels.cuda.compiler import compile_launch, variant
+from rollout_kernels.cuda.compiler import compile_launches, variant
 from rollout_kernels.cuda.runtime import Call, Chip, Launch, Pointer, Product, Program
 
 STAGING_BYTES = 16 << 20
@@ -35,9 +33,14 @@ def describe(ordinal: int) -> Chip:
     """Creates no context."""
     try:
         check(cu.cuInit(0))
-        device = check(cu.cuDeviceGet(ordinal))
+        device, version = check(cu.cuDeviceGet(ordinal)), check(cu.cuDriverGetVersion())
     except RuntimeError as error:
         raise ValueError(f"gpu:{ordinal} cannot be used: {error}") from error
+    if version < 12000:
+        raise ValueError(
+            f"the cuda backend needs NVIDIA's driver 525 (CUDA 12.0) or later, but this one is for CUDA "
+            f"{version // 1000}.{version % 1000 // 10}"
+        )
 
     def attribute(name: str) -> int:
         return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
@@ -51,6 +54,7 @@ def describe(ordinal: int) -> Chip:
         memory=check(cu.cuDeviceTotalMem(device)),
         granularity=check(cu.cuMemGetAllocationGranularity(_device_memory(ordinal), minimum)),
         has_blockwise_blas=multiplies_in_blocks(capability),
+        cuda_version=version,
     )
 
 
@@ -192,11 +196,7 @@ class DriverRuntime:
     def compile(self, programs: Iterable[Program]) -> None:
         launches = {variant(step): step for program in programs for step in program if isinstance(step, Launch)}
         missing = {key: launch for key, launch in launches.items() if key not in self._kernels}
-        for launch in missing.values():
-            launch.kernel.cache_key  # noqa: B018 (hashing takes a lock per function, so threads could deadlock on it)
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            binaries = list(pool.map(lambda launch: compile_launch(launch, self.chip), missing.values()))
-        for key, binary in zip(missing, binaries, strict=True):
+        for key, binary in zip(missing, compile_launches(missing.values(), self.chip), strict=True):
             self._kernels[key] = self._load(binary)
 
     def run(self, program: Program) -> None:

@@ -117,6 +117,7 @@ class Products:
             BLOCK_N=tile.width,
             BLOCK_K=tile.depth,
             WARPS=tile.warps,
+            START_IN_LOOP=self.tuning.chip.capability == 90,  # Blackwell's pipelined loops cannot hold the signal
             warps=tile.warps,
             stages=tile.stages,
         )

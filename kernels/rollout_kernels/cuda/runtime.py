@@ -73,10 +73,11 @@ class Chip(NamedTuple):
     memory: int
     granularity: int  # of mapped memory
     has_blockwise_blas: bool = False  # cuBLAS multiplies FP8 with a scale for each block
+    cuda_version: int = 12030  # of the driver: 12030 for CUDA 12.3
 
     @property
     def overlaps_kernels(self) -> bool:
-        return self.capability >= 90
+        return self.capability >= 90 and self.cuda_version >= 12030  # since which graphs can hold such launches
 
 
 class Runtime(Protocol):

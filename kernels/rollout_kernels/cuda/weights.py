@@ -12,7 +12,7 @@ from rollout_kernels.copies import Adapted, Copy, parts_of
 from rollout_kernels.cuda.buffers import scales_of
 from rollout_kernels.cuda.kernels.copy import MATRIX_WIDTH, TILES_PER_JOB, copy_pieces
 from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
-from rollout_kernels.cuda.runtime import Pointer, Runtime, launch
+from rollout_kernels.cuda.runtime import Chip, Pointer, Runtime, launch
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8, TensorView
@@ -126,7 +126,7 @@ class WeightWriter:
             jobs = _jobs(np.array(indices), table, tile_rows, tile_columns, downwards=bool(kind.factors))
             uploads.append((layout.take("int32", jobs.size), jobs))
             constants = {
-                "SOURCE": triton_type(kind.source),
+                "SOURCE": tl.uint8 if kind.source == FP8 else triton_type(kind.source),
                 "TARGET": triton_type(kind.target),
                 "SOURCE_SCALES": kind.source_scales and triton_type(kind.source_scales),
                 "SCALE_ROWS": kind.scale_rows,
@@ -140,7 +140,7 @@ class WeightWriter:
                 "RANK_STEPS": -(-kind.rank // _RANK_STEP),
                 "STAGES": 1 if copies[0].verify else _stages(kind, self._runtime.chip.shared_memory),
             }
-            warps = 4 if kind.factors and not kind.scale_rows else 8
+            warps = _warps(kind, self._runtime.chip)
             program.append(
                 launch(
                     copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=warps, **constants
@@ -187,6 +187,12 @@ def triton_type(dtype: str) -> Any:
 
 def _tile(kind: Kind) -> tuple[int, int]:
     return (FP8_BLOCK, FP8_BLOCK) if kind.scale_rows else _ADAPTED_TILE if kind.factors else _TILES[kind.axis]
+
+
+def _warps(kind: Kind, chip: Chip) -> int:
+    if kind.factors and chip.capability // 10 == 10:
+        return 16  # with 4 or 8, Triton gives each of the rank's steps its own tensor memory, and runs out
+    return 4 if kind.factors and not kind.scale_rows else 8
 
 
 def _stages(kind: Kind, shared_memory: int) -> int:

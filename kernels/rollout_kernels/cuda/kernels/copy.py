@@ -33,7 +33,15 @@ def _matrix(fields: tl.tensor, TYPE: tl.constexpr, CONTIGUOUS: tl.constexpr) -> 
 def _tile(matrix: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     start, rows, columns, row_stride, column_stride = matrix
     places = start + row.to(tl.int64) * row_stride + column.to(tl.int64) * column_stride
-    return tl.load(places, (row < rows) & (column < columns), 0.0)
+    return tl.load(places, (row < rows) & (column < columns), 0)
+
+
+@triton.jit
+def _decode_fp8(byte: tl.tensor) -> tl.tensor:
+    """From e4m3's bits, as GPUs before sm_89 have no such type. In float16's fields they stand for 1/256 of it."""
+    bits = byte.to(tl.uint16)
+    half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+    return tl.where(bits & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256)
 
 
 @triton.jit
@@ -58,7 +66,8 @@ def copy_pieces(
 ) -> None:
     """A job is a piece and its first tile. CONTIGUOUS is the unit-stride axis of all its matrices, if all is aligned.
 
-    SOURCE_SCALES and FACTORS are their types, or None. With SCALE_ROWS the target is FP8, and a tile is its block.
+    SOURCE_SCALES and FACTORS are their types, or None. With SOURCE_SCALES the source is FP8, given as bytes. With
+    SCALE_ROWS the target is FP8, and a tile is its block.
     """
     wait_for_inputs(PDL)
     index, first = tl.load(jobs + 2 * tl.program_id(0)), tl.load(jobs + 2 * tl.program_id(0) + 1)
@@ -100,7 +109,7 @@ def copy_pieces(
             values = values.to(tl.float32) + scale * product
         if SOURCE_SCALES is not None:
             factors = _tile(source_scales, (first_row + row) // FP8_BLOCK, (first_column + column) // FP8_BLOCK)
-            values = values.to(tl.float32) * factors.to(tl.float32)
+            values = _decode_fp8(values) * factors.to(tl.float32)
         places = target + row.to(tl.int64) * columns + column
         if SCALE_ROWS:
             values = values.to(tl.float32)

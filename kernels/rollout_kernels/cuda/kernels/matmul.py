@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from rollout_kernels.cuda.kernels.fp8 import FP8_BLOCK, first_scales
-from rollout_kernels.cuda.kernels.overlap import prefetch, start_next_if, wait_for_inputs
+from rollout_kernels.cuda.kernels.overlap import prefetch, start_next, start_next_if, wait_for_inputs
 
 
 @triton.jit
@@ -139,6 +139,7 @@ def product(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     WARPS: tl.constexpr,
+    START_IN_LOOP: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """out[split] = inputs @ weight.T over that split of the depth; if GATED, silu(gate) * up.
@@ -164,8 +165,9 @@ def product(
 
     total = multiply_tiles(
         weight, weight_scales, inputs, input_scales, scale_stride, 0, tile, m, m < rows, width, depth, first, end,
-        SCALE_ROWS, GATED, BLOCK_N, BLOCK_K, DEPTH_UNIT % BLOCK_K == 0, PDL,
+        SCALE_ROWS, GATED, BLOCK_N, BLOCK_K, DEPTH_UNIT % BLOCK_K == 0, PDL and START_IN_LOOP,
     )  # fmt: skip
+    start_next(PDL and not START_IN_LOOP)
     warp = (split * tl.num_programs(1) + tile) * WARPS + thread // 32
     following = weight + (2 if GATED else 1) * width.to(tl.int64) * depth
     prefetch(following + warp * (bytes_after // ITEM), tl.where(thread % 32 == 0, bytes_after, 0), PREFETCH)
