@@ -9,7 +9,7 @@ def random_prompts(lengths, vocab_size=100, seed=0):
     return [rng.integers(3, vocab_size, length).tolist() for length in lengths]
 
 
-def logprob_errors(model, samples):
+def signed_errors(model, samples):
     """`model` may be a dict by version."""
     errors = []
     for sample in samples:
@@ -17,7 +17,11 @@ def logprob_errors(model, samples):
             policy = model[version] if isinstance(model, dict) else model
             rows = reference_logprobs(policy, sample.prompt_ids, sample.token_ids, sample.params.temperature or 1.0)
             errors.append((sample.logprobs - rows[np.arange(len(rows)), sample.token_ids])[sample.versions == version])
-    return np.abs(np.concatenate(errors))
+    return np.concatenate(errors)
+
+
+def logprob_errors(model, samples):
+    return np.abs(signed_errors(model, samples))
 
 
 def assert_on_policy(model, samples, tolerance=1e-3):

@@ -5,11 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
-from checks import assert_on_policy, logprob_errors, random_prompts
+from checks import assert_on_policy, random_prompts, signed_errors
 from layouts import EXPERT_LAYOUTS, arrays, per_expert
 from safetensors.torch import save_file
 from tiny import tiny_model
 from tiny_vision import processed, vision_errors, vision_model
+from torch.overrides import TorchFunctionMode
 
 from rollout import RolloutEngine, RolloutError, SamplingParams, WeightsError
 from rollout_kernels.copies import Adapted
@@ -164,14 +165,45 @@ def test_each_expert_multiplies_with_its_own_scales(fp8, rows):
     assert_close(download(gpu, space.mixed, rows, 512), expected, 0.01)
 
 
+class RoundingAlike(TorchFunctionMode):
+    """Makes transformers round as the engine does: the inputs and the weights of the projections that are FP8 there."""
+
+    def __init__(self, model):
+        super().__init__()
+        projections = (p for name, p in model.named_parameters() if "_proj" in name and "kv_b_proj" not in name)
+        self._storages = {p.untyped_storage().data_ptr(): p for p in projections}
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and args[1].untyped_storage().data_ptr() in self._storages:
+            inputs, weight, *bias = args
+            stack = self._storages[weight.untyped_storage().data_ptr()]
+            gated = stack.ndim == 3 and weight.shape[1] > weight.shape[0]  # an expert's gates, then its ups
+            weight = np.concatenate([in_blocks(part)[2] for part in np.split(weight.detach().numpy(), 1 + gated)])
+            rounded = in_blocks(inputs.flatten(0, -2).half().numpy(), rows=1)[2].reshape(inputs.shape)
+            args = torch.from_numpy(rounded), torch.from_numpy(weight), *bias
+        return function(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("family", ["yarn", "deepseek_v3"])
-def test_logprobs_stay_near_the_trainers_through_a_swap_and_a_sleep(fp8, family):
-    first, second = (tiny_model(family, seed, num_hidden_layers=2) for seed in range(2))
-    engine = RolloutEngine(first, **fp8)
-    for model in (first, second):
+@pytest.mark.parametrize("layers", [1, 2])
+def test_logprobs_follow_a_reference_that_rounds_alike_through_a_swap_and_a_sleep(fp8, family, layers):
+    """A value near the middle of two of FP8's may tip, and all later roundings then differ. So only some tokens agree
+    closely, and the rest must be no further from the trainer than the format puts them."""
+    if layers > 1 and not torch.cuda.is_available():
+        pytest.skip("too slow for the interpreter")
+    sizes = {"num_hidden_layers": layers, "first_k_dense_replace": layers - 1}
+    models, errors = [tiny_model(family, seed, **sizes) for seed in range(2)], []
+    engine, prompts = RolloutEngine(models[0], **fp8), random_prompts([2] * (200 if torch.cuda.is_available() else 12))
+    for model in models:
         with engine.generating(model):
-            samples = engine.generate(random_prompts([5]), SHORT)
-        assert 1e-3 < np.median(logprob_errors(model, samples)) < 0.2
+            samples = engine.generate(prompts, SamplingParams(max_tokens=layers, ignore_eos=True))
+        exact = signed_errors(model, samples)
+        with RoundingAlike(model):
+            errors.append([exact, signed_errors(model, samples)])
+    from_exact, from_alike = np.concatenate(errors, axis=1)
+    formats_gap = np.median(np.abs(from_exact - from_alike))
+    assert np.percentile(np.abs(from_alike), 10) < formats_gap / 20
+    assert np.median(np.abs(from_exact)) < 1.3 * formats_gap
 
 
 def test_images_go_through_a_half_precision_tower_and_fp8_experts(fp8):
@@ -210,6 +242,18 @@ def test_an_fp8_checkpoint_loads_and_its_prediction_layer_is_skipped(anywhere, t
     assert_on_policy(model, engine.generate(random_prompts([3]), SHORT))
     with pytest.raises(WeightsError, match=r"no tensor model\.layers\.3"):
         engine.update_weights(state | {"model.layers.3.eh_proj.weight": torch.ones(2, 2)})
+
+
+def test_every_fp8_value_is_read_exactly_and_nan_is_refused(cuda):
+    model, name = tiny_model("llama"), "layers.0.mlp.down_proj.weight"
+    engine, gpu = woken(model, cuda)
+    values = np.resize(np.arange(256, dtype="u1"), (72, 100)).view(numpy_dtype(FP8))
+    finite, scale = np.where(np.isnan(values), values[0, 0], values), np.full((1, 1), 2, "float32")
+    engine.update_weights({name: finite, f"{name}_scale_inv": scale}, partial=True, layout="torch")
+    pointer = next(pointer for weight, pointer in gpu.weights.pointers.items() if weight.name == name)
+    assert np.array_equal(download(gpu, pointer, 72, 100), 2 * finite.astype("float32"))
+    with pytest.raises(WeightsError, match="not finite"):
+        engine.update_weights({name: values, f"{name}_scale_inv": scale}, partial=True, layout="torch")
 
 
 def test_fp8_weights_come_through_an_fp8_engine_unchanged(fp8):
