@@ -1,8 +1,10 @@
 """Three places to run: the paddle backend on the CPU, the cuda backend on a GPU, and that on a host stand-in.
 
 With `--device`, the tests that take a place run on that device alone, through Paddle: the conformance suite.
+`-m gpu` runs in many processes, because most of its time goes into compiling kernels.
 """
 
+import fcntl
 import importlib.util
 import os
 import re
@@ -21,6 +23,7 @@ _HOST = pytest.param("host", marks=pytest.mark.skipif(HAS_GPU, reason="the real 
 _GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 _PLACES = {"anywhere": [_PADDLE, _HOST, _GPU], "native": [_PADDLE, _GPU], "accelerator": []}
 _DEFAULT_MAX_MEMORY = 8 << 30  # with `--device`, because a plug-in needs a limit
+_MOST_GPU_WORKERS = 12
 
 
 def pytest_addoption(parser):
@@ -28,7 +31,20 @@ def pytest_addoption(parser):
     parser.addoption("--gcu-plugin", action="store_true", help="build and load the stand-in for two GCUs")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    if HAS_GPU and config.option.markexpr == "gpu" and config.pluginmanager.hasplugin("xdist"):
+        if hasattr(config, "workerinput"):
+            config.option.loadgroup = True  # a worker takes this from the command line alone
+        elif config.option.numprocesses is None:
+            config.option.numprocesses = min(len(os.sched_getaffinity(0)), _MOST_GPU_WORKERS)
+            config.option.dist, os.environ["OMP_NUM_THREADS"] = "loadgroup", "1"
+    return (yield)
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "whole_gpu: fills the GPU or reads its free memory, and so runs alone")
+    config.addinivalue_line("markers", "xdist_group: runs in one process with the others of that name")
     if config.getoption("gcu_plugin"):
         folder = tempfile.TemporaryDirectory()
         config.add_cleanup(folder.cleanup)
@@ -66,6 +82,15 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    if not (HAS_GPU and hasattr(item.config, "workerinput")):
+        return (yield)
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX if item.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
+        return (yield)
 
 
 def _options(place, monkeypatch):

@@ -68,6 +68,7 @@ def test_two_ranks_match_on_strict_fakes_of_nccl_and_both_deep_eps():
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 @pytest.mark.skipif(not importlib.util.find_spec("deep_ep"), reason="no DeepEP")
 @pytest.mark.parametrize("count", [2, 4])
 def test_real_deep_ep_matches_one_rank_and_its_buffer_goes_at_sleep(count):

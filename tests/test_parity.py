@@ -2,10 +2,16 @@
 
 import numpy as np
 import pytest
+import torch
 from checks import assert_on_policy, logprob_errors, random_prompts, tokens
+from conftest import HAS_GPU
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 from tiny import FAMILIES, MOE_FAMILIES, reference_logprobs, tiny_model
+from transformers import AutoModelForCausalLM
 
 from rollout import RolloutEngine, SamplingParams
+from rollout_examples.benchmark import SHAPES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -32,6 +38,17 @@ def test_ragged_groups_match_across_pages(family, native):
         samples = engine.generate(prompts, SamplingParams(n=4, max_tokens=[1, 16, 17, 70], ignore_eos=True))
     assert [len(sample.token_ids) for sample in samples] == [1, 16, 17, 70] * 8
     assert_on_policy(model, samples)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
+def test_later_turns_match_across_page_borders(family, anywhere):
+    """Few steps, so that the CUDA kernels' interpreter runs it too."""
+    model = tiny_model(family, num_hidden_layers=2, first_k_dense_replace=2)
+    params = SamplingParams(n=2, max_tokens=2, ignore_eos=True)
+    with RolloutEngine(model, seed=0, **anywhere).generating(model) as engine:
+        samples = engine.generate(random_prompts([17, 34]), params)
+        replies = random_prompts([12, 13, 14, 30], seed=1)
+        assert_on_policy(model, engine.generate([s.extend(ids) for s, ids in zip(samples, replies, strict=True)]))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
@@ -121,18 +138,34 @@ def test_greedy_takes_the_likeliest_token(native):
     assert not any(sample.sampling_logprobs.any() for sample in samples)
 
 
-def test_real_smollm2_matches_through_a_swap_and_a_sleep(anywhere):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    engine = RolloutEngine.from_pretrained(SMOLLM2, dtype="float32", seed=0, **anywhere)
-    (sample,) = engine.generate("The capital of France is", SamplingParams(max_tokens=1, temperature=0))
-    assert sample.text == " Paris"
+def check_checkpoint(checkpoint, options, prompts):
+    """Through a partial update and a sleep. Returns the first prompt's likeliest token, as a sample."""
+    model = AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    engine = RolloutEngine.from_pretrained(checkpoint, dtype="float32", seed=0, **options)
+    (sample,) = engine.generate(prompts[:1], SamplingParams(max_tokens=1, temperature=0))
     assert_on_policy(model, [sample])
 
     with torch.no_grad():
         model.model.layers[3].mlp.down_proj.weight.mul_(1.5)
     engine.sleep(keep_weights=True)
     engine.update_weights({k: v for k, v in model.state_dict().items() if ".3.mlp." in k}, partial=True)
-    assert_on_policy(model, engine.generate("Once upon a", SamplingParams(n=2, max_tokens=2)))
+    assert_on_policy(model, engine.generate(prompts[1:], SamplingParams(n=2, max_tokens=2)))
+    return sample
+
+
+def test_real_smollm2_matches_through_a_swap_and_a_sleep(anywhere):
+    try:
+        snapshot_download(SMOLLM2, allow_patterns="config.json")
+    except LocalEntryNotFoundError:
+        if HAS_GPU:
+            pytest.skip("the hub is out of reach; the next test has this shape")
+        raise
+    assert check_checkpoint(SMOLLM2, anywhere, ["The capital of France is", "Once upon a"]).text == " Paris"
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_of_smollm2s_shape_matches_through_a_swap_and_a_sleep(tmp_path):
+    tiny_model("llama", **{k: v for k, v in SHAPES["smollm2-135m"].items() if k != "model_type"}).save_pretrained(
+        tmp_path
+    )
+    check_checkpoint(tmp_path, {"device": "gpu:0"}, random_prompts([5, 3], 49152))

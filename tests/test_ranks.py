@@ -29,7 +29,8 @@ LAUNCHES = {
     "paddle-4": ("paddle", 4, ["both_together", "an_error_within_a_step", "a_killed_rank"], CPU),
     "torch-2": ("torch", 2, [*MATCHING[1:], *PHASES[:2], *SHARDS, "images", "across_hosts", "a_frozen_rank"], CPU),
     "torch-4": ("torch", 4, [*MATCHING, "sessions", *SUBGROUPS, *ERRORS, "a_killed_rank"], CPU),
-    "gpu-2": ("torch", 2, [*MATCHING, *PHASES, *SHARDS, "images", "fp8", *ERRORS, "a_killed_rank"], GPU),
+    "gpu-2": ("torch", 2, [*MATCHING, "images", "fp8"], GPU),
+    "gpu-2-phases": ("torch", 2, [*PHASES, *SHARDS, *ERRORS, "a_killed_rank"], GPU),
     "gpu-4": ("torch", 4, [*MATCHING, *PHASES, "replicas"], GPU),
 }
 NEEDS_PADDLE = pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="no Paddle")
@@ -48,7 +49,9 @@ def outcomes(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "scenario"),
     [
-        pytest.param(name, scenario, marks=NEEDS_PADDLE if keywords is CPU else pytest.mark.gpu)
+        pytest.param(
+            name, scenario, marks=[NEEDS_PADDLE if keywords is CPU else pytest.mark.gpu, pytest.mark.xdist_group(name)]
+        )
         for name, (_, _, scenarios, keywords) in LAUNCHES.items()
         for scenario in scenarios
     ],
