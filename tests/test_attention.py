@@ -47,7 +47,10 @@ class Layer:
         self.values, self.weights = values, {name: Weight(name, array.shape) for name, array in values.items()}
         self.spec = ModelSpec(
             **{"dtype": dtype, "layers": 1, "hidden_size": width, "intermediate_size": width} | sizes,
-            **{"vocab_size": VOCAB, "vocab_limit": VOCAB, "max_pages": MAX_PAGES, "norm_eps": 1e-20},
+            vocab_size=VOCAB,
+            vocab_limit=VOCAB,
+            max_pages=MAX_PAGES,
+            norm_eps=1e-20,
             rotary=Rotary(np.zeros(dim // 2, np.float32), 1.0, False),
             weights=list(self.weights.values()),
             forward=self.forward,
