@@ -183,6 +183,7 @@ def paddle_trainers():
 
     pipeline = PipelineLayer.__new__(PipelineLayer)  # building one takes a whole Fleet
     paddle.nn.Layer.__init__(pipeline)
+    pipeline._num_stages = 2
     assert_refused(pipeline, "pipeline parallelism")
     auto = paddle.nn.Linear(2, 2)
     auto.weight = paddle.distributed.shard_tensor(

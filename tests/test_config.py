@@ -125,16 +125,13 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers":
         ({"is_causal": False}, "is_causal"),
         (WINDOW, "sliding_window"),
         (WINDOW | {"max_window_layers": 2, "layer_types": ["sliding_attention"] * 2}, "sliding_window"),
-        ({"model_type": "llama", "sliding_window": 64}, "sliding_window"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "rope_parameters.partial_rotary_factor"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type"),
-        ({"rope_scaling": {"factor": 2}}, "rope_scaling.factor"),
+        ({"rope_scaling": {"type": "longrope", "factor": 2}}, "rope_scaling.type"),
         ({"rope_scaling": {"rope_type": "linear"}}, "rope_scaling.factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "rope_scaling.high_freq_factor"),
         ({"rope_scaling": "yarn"}, "rope_scaling"),
-        ({"rope_parameters": {"rope_type": "default", "mrope_section": [1, 2, 2]}}, "mrope_section"),
         ({"rope_parameters": {"rope_theta": 1e4}}, "rope_parameters.rope_theta"),
         ({"rope_scaling_type": "ntk", "rope_scaling_factor": 2.0}, "rope_scaling_type"),
         ({"rope_scaling": YARN, "paddlenlp_version": "3.0.0b4"}, "rope_scaling.rope_type"),
@@ -191,6 +188,22 @@ def test_a_mixture_that_is_wrong_or_not_implemented_is_refused_by_name(family, c
 )
 def test_a_feature_that_changes_nothing_is_accepted(change):
     assert parse_config(QWEN | change).max_positions == 512
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{"rope_type": "default", "rope_theta": 1e6}, {"rope_type": "linear", "factor": 2.0}, YARN | {"factor": 2}],
+)
+def test_rope_scaling_pasted_beside_rope_parameters_is_an_error_that_names_both(parameters):
+    with pytest.raises(RolloutError, match=r"rope_scaling=.* and rope_parameters="):
+        parse_config(LLAMA | {"rope_parameters": parameters, "rope_scaling": YARN})
+
+
+def test_rope_scaling_that_loses_nothing_of_rope_parameters_is_read():
+    expected = parse_config(QWEN | {"rope_scaling": YARN}).rotary.frequencies
+    for parameters in (YARN | {"rope_theta": 1e6}, {"rope_type": "default", "rope_theta": 1e6}):
+        config = parse_config(QWEN | {"rope_scaling": YARN, "rope_parameters": parameters})
+        np.testing.assert_array_equal(config.rotary.frequencies, expected)
 
 
 # As deepseek-ai publishes it for V3 and R1, less the fields that only name code.
@@ -256,7 +269,7 @@ def tokenizer():
 @pytest.fixture
 def folder(tmp_path, tokenizer):
     model = tiny_model("llama")
-    model.generation_config.eos_token_id = [2, 9]
+    model.generation_config.eos_token_id = [2, 4]
     model.to(torch.bfloat16).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     return tmp_path
@@ -267,7 +280,7 @@ def folder(tmp_path, tokenizer):
 )
 def test_tokenizer_and_end_tokens_come_from_where_the_model_did(folder, load):
     origin = read_model(load(folder))
-    assert origin.eos_token_ids == (2, 9, 5)
+    assert origin.eos_token_ids == (2, 4, 5)
     assert origin.tokenizer.encode("a b c").ids == [1, 2, 3]
     assert origin.dtype == "bfloat16"
 
@@ -278,10 +291,10 @@ def test_tokens_that_only_the_tokenizers_config_lists_are_added_as_in_transforme
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added, "eos_token": "<b>"}))
     origin, text = read_model(folder), "a <a> <b>"
     assert origin.tokenizer.encode(text).ids == AutoTokenizer.from_pretrained(folder).encode(text) == [1, 6, 7]
-    assert origin.eos_token_ids == (2, 9, 7)
+    assert origin.eos_token_ids == (2, 4, 7)
     path.write_text(json.dumps({"eos_token": "<b>"}))
     with pytest.warns(UserWarning, match="'<b>' is not in its vocabulary"):
-        assert read_model(folder).eos_token_ids == (2, 9)
+        assert read_model(folder).eos_token_ids == (2, 4)
 
 
 def test_a_model_whose_folder_is_gone_has_no_tokenizer(folder):
@@ -301,7 +314,7 @@ def test_a_given_tokenizer_is_copied_without_its_truncation(tokenizer, folder):
 
 
 def test_given_end_tokens_replace_the_saved_ones(folder):
-    assert read_model(folder, eos_token_ids=np.array([7, 7, 8])).eos_token_ids == (7, 8)
+    assert read_model(folder, eos_token_ids=np.array([3, 3, 1])).eos_token_ids == (3, 1)
     assert read_model(folder, eos_token_ids=[]).eos_token_ids == ()
     assert read_model(LLAMA | {"eos_token_id": 151643}).eos_token_ids == ()
     for wrong in ([211], [-1], "</s>", [2.0]):

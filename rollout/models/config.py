@@ -37,7 +37,7 @@ class ModelConfig:
     mixture: Mixture | None
     scales: Scales
     latent: Latent | None  # then there is one KV head, and `head_dim` counts the rotated channels
-    prediction_layers: int  # which a checkpoint numbers after the others, and generation does not use
+    prediction_layers: int  # and any others that are numbered after the last one that generation uses
     blank_token: int | None = None  # no config shows it, only a live model
     vision: Vision | None = None
 

@@ -22,7 +22,7 @@ class Family(NamedTuple):
     multipliers: bool = False
     vision: bool = False
     mixture: Callable[[Fields, int], Mixture] | None = None  # takes the number of layers
-    unread: tuple[str, ...] = ()  # fields that its configs may carry, but that its model does not look at
+    unread: tuple[str, ...] = ("sliding_window",)  # fields that its configs may carry, and its model ignores
     only: Mapping[str, Any] = {}  # fields for which the engine implements this one value
 
     def but(self, defaults: dict[str, Any], **changes: Any) -> "Family":
@@ -39,6 +39,7 @@ QWEN2 = Family(
     {"max_position_embeddings": 32768, "num_key_value_heads": 32}
     | {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
     qkv_bias=True,
+    unread=(),
 )
 QWEN3 = QWEN2.but({"head_dim": 128}, qkv_bias="attention_bias", output_bias="attention_bias", head_norms=True)
 QWEN3_MOE = QWEN3.but(
@@ -86,7 +87,7 @@ DEEPSEEK_V3 = Family(
     interleaved_rotary="rope_interleave",
     latent=True,
     mixture=mixture.deepseek,
-    unread=("num_key_value_heads", "head_dim"),
+    unread=("num_key_value_heads", "head_dim", "sliding_window"),
     only={"attention_bias": False, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
 )
 

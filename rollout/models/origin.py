@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,14 +12,18 @@ from rollout.errors import RolloutError
 from rollout.limits import LARGEST_SIZE
 from rollout.models.config import ModelConfig, parse_config
 from rollout.models.fields import Fields
-from rollout.models.files import SMALL_FILES, WEIGHT_FILES, find_folder, read_json
-from rollout.models.tokenizer import given_tokenizer, saved_tokenizer
+from rollout.models.files import SMALL_FILES, WEIGHT_FILES, base_folder, find_folder, read_json
+from rollout.models.home import find_home, read_home
+from rollout.models.live import LiveModel, fields_of
+from rollout.models.tokenizer import given_tokenizer
+from rollout.weights.checkpoint import saved_config
+from rollout.weights.sources import is_model
 from rollout_kernels.device import Device
-from rollout_kernels.frameworks import Framework, framework_of
-from rollout_kernels.frameworks.views import TensorView
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+_SMALLEST_PADDING = 8  # embeddings are padded to a multiple of it, for tensor cores
 
 
 @dataclass(frozen=True)
@@ -37,110 +41,92 @@ def read_model(
     model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[int] | None = None, vocab_limit: int | None = None
 ) -> Origin:
     """`model` is a hub id, a folder, a config dict, or a Paddle or PyTorch model or its config."""
-    framework = framework_of(model)
-    matrix = generation_config = blank_token = None
-    untied = False
-    if framework and framework.is_model(model):
-        untied = _has_adapted_ends(model)
-        matrix, blank_token = _first_matrix(framework, model), blank_token_of(model)
-        model = _unwrap(model)
-        generation_config = getattr(model, "generation_config", None)
-        model = model.config
-    raw, folder = _read_config(model, find_home=tokenizer is None or eos_token_ids is None)
-    if untied:
-        raw = {**raw, "tie_word_embeddings": False}
-    config = replace(parse_config(raw), blank_token=blank_token)
-    nothing_given = tokenizer is None and vocab_limit is None
-    tokenizer, tokenizer_eos = saved_tokenizer(folder) if tokenizer is None else given_tokenizer(tokenizer)
+    live = LiveModel(model) if is_model(model) else None
+    generation_config = getattr(live.model, "generation_config", None) if live else None
+    wanted = tokenizer is None, eos_token_ids is None and generation_config is None
+    if isinstance(model, str | os.PathLike):
+        folder = find_folder(model)
+        raw: Mapping[str, Any] = read_json(base_folder(folder) / "config.json")
+        if not raw:
+            raise RolloutError(f"{os.fspath(model)!r} has no config.json")
+        config, home = saved_config(folder, raw), read_home(folder, *wanted)
+    else:
+        stated = _stated_config(model, live)
+        raw = fields_of(stated)
+        config, home = live.config() if live else parse_config(raw), find_home(stated, *wanted)
+    is_guess = tokenizer is None and vocab_limit is None
+    tokenizer, tokenizer_eos = home[:2] if tokenizer is None else given_tokenizer(tokenizer)
 
     if eos_token_ids is None:
-        generation = read_json(folder / "generation_config.json") if folder else {}
-        generation_eos = getattr(generation_config, "eos_token_id", generation.get("eos_token_id"))
         named = {
             "the config's eos_token_id": raw.get("eos_token_id"),
             "the text config's eos_token_id": Fields(raw).section("text_config").get("eos_token_id"),
-            "the generation config's eos_token_id": generation_eos,
+            "the generation config's eos_token_id": getattr(generation_config, "eos_token_id", home.generation_eos),
             "the tokenizer's end token": tokenizer_eos,
         }
-        # A library's default end token can lie outside a small vocabulary, where it is never drawn.
-        ends = [token for field in named for token in _ids(named[field], field) if 0 <= token < config.vocab_size]
+        ends = {token: field for field in named for token in _ids(named[field], field) if token >= 0}
+        if tokenizer is None:  # a library's default end token lies outside a toy model's vocabulary
+            ends = {token: field for token, field in ends.items() if token < config.vocab_size}
     else:
-        ends = _ids(eos_token_ids, "eos_token_ids")
-        if not all(0 <= token < config.vocab_size for token in ends):
-            raise RolloutError(f"eos_token_ids must be from 0 to {config.vocab_size - 1}, not {ends}")
+        ends = dict.fromkeys(_ids(eos_token_ids, "eos_token_ids"), "eos_token_ids")
 
     if vocab_limit is None:
         ids = tokenizer.get_vocab(with_added_tokens=True).values() if tokenizer else ()
         vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
+    if is_guess:
+        vocab_limit = _with_added_tokens(vocab_limit, config.vocab_size, home.vocab_size, ends)
     vocab_limit = integer("vocab_limit", vocab_limit, RolloutError, 1, config.vocab_size)
+    for token, field in ends.items():
+        if not 0 <= token < vocab_limit:
+            raise RolloutError(
+                f"the end token {token} ({field}) can never be sampled: ids run from 0 to {vocab_limit - 1}, of the "
+                f"model's {config.vocab_size}. Pass the trainer's tokenizer=, or vocab_limit=, or other eos_token_ids="
+            )
 
-    stated = matrix.dtype if matrix else str(raw.get("dtype") or raw.get("torch_dtype")).rpartition(".")[2]
-    dtype = stated if stated in ("bfloat16", "float16", "float32") else None
-    is_guess = nothing_given and vocab_limit < config.vocab_size
-    device = matrix.device if matrix else None
-    return Origin(config, tokenizer, tuple(dict.fromkeys(ends)), vocab_limit, is_guess, dtype, device)
+    matrix = live.first_matrix() if live else None
+    dtype = matrix.dtype if matrix else str(raw.get("dtype") or raw.get("torch_dtype")).rpartition(".")[2]
+    return Origin(
+        config=config,
+        tokenizer=tokenizer,
+        eos_token_ids=tuple(ends),
+        vocab_limit=vocab_limit,
+        vocab_limit_is_guess=is_guess and vocab_limit < config.vocab_size,
+        dtype=dtype if dtype in ("bfloat16", "float16", "float32") else None,
+        device=matrix.device if matrix else None,
+    )
 
 
 def checkpoint_folder(id_or_folder: str | os.PathLike[str]) -> Path:
     """A folder with the checkpoint's config, tokenizer and safetensors files."""
-    return find_folder(id_or_folder, SMALL_FILES + WEIGHT_FILES)
+    folder = find_folder(id_or_folder, SMALL_FILES + WEIGHT_FILES)
+    base_folder(folder, SMALL_FILES + WEIGHT_FILES)  # an adapter's base model is fetched too
+    return folder
 
 
-def blank_token_of(model: Any) -> int | None:
-    """The id that a live model embeds as zeros, whatever its row holds. Paddle does so with a `padding_idx`; in
-    PyTorch that only stops the row's gradient."""
-    layers = model.named_sublayers() if hasattr(model, "named_sublayers") else ()
-    embedding: Any = next((layer for name, layer in layers if name.endswith("embed_tokens")), None)
-    token = getattr(embedding, "_padding_idx", None)
-    return None if token is None else int(token) % embedding.weight.shape[0]
-
-
-def _has_adapted_ends(model: Any) -> bool:
-    """PEFT's adapter on a tied head or embedding, or its trained copy of one, parts the two."""
-    modules = model.named_modules() if hasattr(model, "named_modules") else ()
-    ends = (module for name, module in modules if name.endswith(("lm_head", "embed_tokens")))
-    return any(hasattr(module, "base_layer") or hasattr(module, "modules_to_save") for module in ends)
-
-
-def _unwrap(model: Any) -> Any:
-    """Data-parallel and value-head wrappers hold the model that has the config as their first child."""
-    inner = model
-    while inner is not None and not hasattr(inner, "config"):
-        inner = next(iter(inner.children()), None)
-    if inner is None:
+def _stated_config(model: Any, live: LiveModel | None) -> Any:
+    if live and live.stated is None:
         raise RolloutError(f"{type(model).__name__} has no config: build the engine from a config dict or a folder")
-    return inner
-
-
-def _first_matrix(framework: Framework, model: Any) -> TensorView | None:
-    """A matrix, because mixed-precision training keeps norms in float32."""
-    matrix = next((tensor for tensor in model.parameters() if tensor.ndim == 2), None)
-    try:
-        return None if matrix is None else framework.view(framework.local_part(matrix))
-    except TypeError:  # the weights have no memory yet, as on the meta device
-        return None
-
-
-def _read_config(model: Any, find_home: bool) -> tuple[Mapping[str, Any], Path | None]:
-    """The config's fields, and the folder that the model came from."""
-    if isinstance(model, str | os.PathLike):
-        folder = find_folder(model)
-        if not (folder / "config.json").exists():
-            raise RolloutError(f"{os.fspath(model)!r} has no config.json")
-        return read_json(folder / "config.json"), folder
-    if isinstance(model, Mapping):
-        return model, None
-    if not hasattr(model, "to_dict"):
+    if not (live or isinstance(model, Mapping) or hasattr(model, "to_dict")):
         raise RolloutError(
             f"model must be a hub id, a folder, a config, or a Paddle or PyTorch model, not {type(model).__name__}"
         )
-    home = None
-    if find_home and getattr(model, "name_or_path", None):
-        try:
-            home = find_folder(model.name_or_path, revision=getattr(model, "_commit_hash", None))
-        except RolloutError as error:
-            warnings.warn(f"The model's saved tokenizer and generation config are not used: {error}", stacklevel=4)
-    return model.to_dict(), home
+    return live.stated if live else model
+
+
+def _with_added_tokens(saved_tokens: int, rows: int, saved_rows: Any, ends: Iterable[int]) -> int:
+    """How many tokens the trainer's tokenizer has, by what its model shows. Added tokens take the next free ids."""
+    tokens, ends = saved_tokens, [token for token in ends if token < rows]
+    if saved_rows not in (None, rows):  # resized: to the tokenizer's length, unless that was padded
+        tokens = rows if rows % _SMALLEST_PADDING else max(tokens, max(ends, default=0) + 1)
+    while tokens in ends:
+        tokens += 1
+    if tokens > saved_tokens:
+        warnings.warn(
+            f"The model has tokens that its saved tokenizer lacks, from id {saved_tokens}. They are sampled, but text "
+            "is encoded and decoded without them: pass the trainer's tokenizer=",
+            stacklevel=4,
+        )
+    return tokens
 
 
 def _ids(value: Any, field: str) -> list[int]:

@@ -8,11 +8,9 @@ NEUTRAL_VALUES = {
     "is_causal": True,
     "use_rmsnorm": True,
     "alibi": False,
-    "rope_interleaved": False,
     "rope_scaling_type": None,
     "use_long_sequence_strategies": False,
     "compression_ratio": 1,
-    "dual_chunk_attention_config": None,
 }
 
 

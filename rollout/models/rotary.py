@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,9 +27,10 @@ def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved
     options = rope_options(config)
     kind = _kind(config, options)
     theta = _theta(config, options, default_theta)
+    _check_one_section(config, default_theta)
     rope = Rope(theta, plain_frequencies(theta, head_dim), config.length("max_position_embeddings"))
     original = config.length(ORIGINAL_CONTEXT, options.length(ORIGINAL_CONTEXT, rope.context))
-    rope = SCALINGS[kind].apply(rope, options, original)
+    rope = SCALINGS[kind](rope, options, original)
     return Rotary(rope.frequencies, rope.scale, interleaved), rope.context
 
 
@@ -51,14 +52,30 @@ def rope_options(config: Fields) -> Fields:
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
-def _kind(config: Fields, options: Fields) -> str:
+def _type_of(options: Fields) -> tuple[str, Any]:
     field = "rope_type" if options.get("rope_type") else "type"
-    kind = options.get(field, "default")
+    return field, options.get(field, "default")
+
+
+def _check_one_section(config: Fields, default_theta: float) -> None:
+    """Given both, transformers drops all of `rope_parameters`, which is seldom what was meant."""
+    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
+    if not scaling.values:
+        return
+    theta = scaling.get("rope_theta", config.get("rope_theta", default_theta))
+    kept = {**parameters.values, **scaling.values} == {**scaling.values, **parameters.values}
+    same_scaling = _type_of(parameters)[1] == _type_of(scaling)[1] and kept
+    if parameters.get("rope_theta", theta) != theta or not (same_scaling or _type_of(parameters)[1] == "default"):
+        raise RolloutError(
+            f"config fields rope_scaling={scaling.values!r:.200} and rope_parameters={parameters.values!r:.200} "
+            "disagree, and transformers would drop the second, rope_theta included: merge them into rope_parameters"
+        )
+
+
+def _kind(config: Fields, options: Fields) -> str:
+    field, kind = _type_of(options)
     if not isinstance(kind, str) or kind not in SCALINGS:
         raise options.unsupported(field, f"the rope types are {', '.join(SCALINGS)}")
-    for name in options.values:
-        if name in options and name not in (*COMMON_OPTIONS, *SCALINGS[kind].options):
-            raise options.unsupported(name, f"{kind} rope has no such option")
     for fields in (config, options):
         if fields.number("partial_rotary_factor", 1.0) != 1:
             raise fields.unsupported("partial_rotary_factor")
@@ -119,17 +136,15 @@ def _slow_down(rope: Rope, factor: float, kept: np.ndarray) -> Rope:
     return rope._replace(frequencies=blend.astype(np.float32))
 
 
-class Scaling(NamedTuple):
-    apply: Callable[[Rope, Fields, int], Rope]  # the last argument is the context before scaling
-    options: tuple[str, ...] = ()
+def _unscaled(rope: Rope, options: Fields, original: int) -> Rope:
+    return rope
 
 
-COMMON_OPTIONS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", ORIGINAL_CONTEXT)
-SCALINGS = {
-    "default": Scaling(lambda rope, options, original: rope),
-    "linear": Scaling(_linear, ("factor",)),
-    "llama3": Scaling(_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
-    "yarn": Scaling(
-        _yarn, ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
-    ),
+# Each takes the context before scaling, and as in transformers ignores options that it does not know.
+SCALINGS: dict[str, Callable[[Rope, Fields, int], Rope]] = {
+    "default": _unscaled,
+    "dynamic": _unscaled,  # it begins only beyond the context
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
 }

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rollout.models.rotary import plain_frequencies
 from rollout.models.vision import Vision
 from rollout_kernels.model import Linear, Weight
 from rollout_kernels.vision import LayerNorm, VisionOps, VisionSpec
@@ -46,9 +45,8 @@ class Tower:
     @property
     def spec(self) -> VisionSpec:
         config = self._config
-        frequencies = plain_frequencies(config.rope_theta, config.width // config.heads // 2)
         sizes = config.width, config.heads, config.inner_size, config.patch_values, config.merge
-        return VisionSpec(*sizes, config.norm_eps, frequencies, config.spatial_pairs, self.forward)
+        return VisionSpec(*sizes, config.norm_eps, config.frequencies, config.spatial_pairs, self.forward)
 
     def forward(self, ops: VisionOps) -> None:
         hidden = ops.project(ops.patches(), self._embedding)

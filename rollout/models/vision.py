@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from rollout.limits import MOST_LAYERS
 from rollout.models.fields import Fields
-from rollout.models.rotary import rope_options
+from rollout.models.rotary import plain_frequencies, rope_options
+from rollout_kernels.batch import Floats
 
 _SECTION = "mrope_section"
 _ROPE_FIELDS = ("rope_scaling", "rope_parameters")
@@ -19,7 +20,7 @@ class Vision(NamedTuple):
     patch_values: int
     merge: int
     norm_eps: float
-    rope_theta: float
+    frequencies: Floats  # of each of its two axes
     spatial_pairs: int
     placeholders: tuple[int, int]  # an image's token and a video's
     markers: tuple[tuple[int, int], tuple[int, int]]  # the tokens before and after each
@@ -59,7 +60,7 @@ def read_vision(raw: Mapping[str, Any], head_dim: int) -> Vision:
         patch_values=tower.count("in_channels", 3) * tower.count("patch_size", 14) ** 2,
         merge=merge,
         norm_eps=tower.number("rms_norm_eps", 1e-6),
-        rope_theta=rope.number("rope_theta", 10_000, above=1),
+        frequencies=plain_frequencies(rope.number("rope_theta", 10_000, above=1), width // heads // 2),
         spatial_pairs=_spatial_pairs(top.section("text_config") if "text_config" in top else top, head_dim // 2),
         placeholders=(token(top.first_of("image_token_id", "im_patch_id"), 100295), token("video_token_id", 103367)),
         markers=(

@@ -1,40 +1,84 @@
-"""Safetensors checkpoints: one file, or a folder of shards."""
+"""Safetensors checkpoints: one file, or a folder of shards with its config and any adapter."""
 
-import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from rollout.errors import RolloutError, WeightsError
-from rollout.models.files import INDEX_FILE, read_json
-from rollout.weights.sources import Entry, Named, scaled_entry, with_scales
+from rollout.errors import WeightsError
+from rollout.models.config import ModelConfig, parse_config
+from rollout.models.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_FILE,
+    INDEX_FILE,
+    SMALL_FILES,
+    WEIGHT_FILES,
+    base_folder,
+    read_json,
+)
+from rollout.models.traits import Traits, saved_traits
+from rollout.weights.adapter import check_adapter, with_adapter
+from rollout.weights.names import EMBEDDING, HEAD, plain_name
+from rollout.weights.sources import Named, reading, scaled_entry, with_scales
+from rollout.weights.stored import Stored, open_file
 from rollout_kernels.copies import Scaled
-from rollout_kernels.frameworks.views import FP8, numpy_dtype
+from rollout_kernels.frameworks.views import FLOAT_BYTES
 
 SINGLE_FILE = "model.safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pdparams", ".ckpt")
-
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "F8_E4M3": FP8}
-_LAYOUTS = {"pt": "torch", "np": "paddle", "pd": "paddle"}  # by the `format` in a file's metadata
-
-
-class Stored(NamedTuple):
-    entry: Entry
-    data: np.ndarray | Scaled  # bytes that are mapped and not read yet, or the two `Stored` parts of an FP8 tensor
-
-    def read(self, matrices: slice = slice(None)) -> Any:
-        """The whole tensor, or only those of a stack."""
-        if isinstance(self.data, Scaled):
-            return self.data.with_parts(part.read(matrices) for part in self.data)
-        return self.data.view(numpy_dtype(self.entry.dtype)).reshape(self.entry.shape or 1)[matrices]
+_COMPARED_ROWS = 256
 
 
 def open_checkpoint(path: Path) -> list[Stored]:
     """Reads headers only."""
+    if not (path / ADAPTER_CONFIG).exists():
+        return _open_shards(path)
+    with reading("the saved adapter"):
+        config = read_json(path / ADAPTER_CONFIG)
+        check_adapter(config)
+        if not (path / ADAPTER_FILE).exists():
+            raise WeightsError(f"{path} has {ADAPTER_CONFIG} but no {ADAPTER_FILE}, and pickles are never read")
+        base = _open_shards(base_folder(path, SMALL_FILES + WEIGHT_FILES))
+        return with_adapter(base, open_file(path / ADAPTER_FILE), config)
+
+
+def saved_config(folder: Path, raw: Mapping[str, Any]) -> ModelConfig:
+    """`raw` is the folder's config.json. As in transformers, a saved head that differs from the embedding unties."""
+    config = parse_config(raw)
+    with suppress(WeightsError):  # an engine needs no weights to be built, and an update reports what they lack
+        if config.tied_embeddings and _has_own_head(open_checkpoint(folder)):
+            return replace(config, tied_embeddings=False)
+    return config
+
+
+def checkpoint_traits(path: Path) -> Traits:
+    """Empty for a single file, and for a folder without a model's config."""
+    with reading(f"the config of {path}"):
+        raw = read_json(base_folder(path) / "config.json") if path.is_dir() else {}
+        return saved_traits(saved_config(path, raw)) if "model_type" in raw else {}
+
+
+def _has_own_head(tensors: list[Stored]) -> bool:
+    ends = [stored for stored in tensors if plain_name(stored.entry.name) in (EMBEDDING, HEAD)]
+    if len(ends) != 2 or not all(end.entry.dtype in FLOAT_BYTES for end in ends):
+        return False
+    if not all(isinstance(end.data, np.ndarray) for end in ends):
+        return True
+    first, second = (end.read() for end in ends)
+    if first.dtype == second.dtype:  # integers compare far faster than 16-bit floats
+        first, second = (matrix.view(f"u{matrix.itemsize}") for matrix in (first, second))
+    second = second if second.shape == first.shape else second.T
+    runs = (slice(row, row + _COMPARED_ROWS) for row in range(0, len(first), _COMPARED_ROWS))
+    return not all(np.array_equal(first[rows], second[rows]) for rows in runs)
+
+
+def _open_shards(path: Path) -> list[Stored]:
     tensors = []
     for shard, listed in _shards(path).items():
-        found = _open_file(shard)
+        found = open_file(shard)
         if absent := set(listed) - {stored.entry.name for stored in found}:
             raise WeightsError(f"{shard} lacks {min(absent)}, which {INDEX_FILE} places in it")
         tensors += found
@@ -46,9 +90,11 @@ def _shards(path: Path) -> dict[Path, list[str]]:
     """The files to read, with the names that an index promises in each."""
     if not path.exists():
         raise WeightsError(f"there is no file or folder {path}")
+    if path.name == INDEX_FILE:
+        return _indexed_shards(path.parent)
     if (path / INDEX_FILE).exists():
         return _indexed_shards(path)
-    files = sorted(path.iterdir()) if path.is_dir() else [path]
+    files = sorted(set(path.iterdir()) - {path / ADAPTER_FILE}) if path.is_dir() else [path]
     if path / SINGLE_FILE in files:
         files = [path / SINGLE_FILE]
     pickles = [file for file in files if file.suffix in PICKLE_SUFFIXES]
@@ -62,10 +108,8 @@ def _shards(path: Path) -> dict[Path, list[str]]:
 def _indexed_shards(folder: Path) -> dict[Path, list[str]]:
     if (folder / SINGLE_FILE).exists():
         raise WeightsError(f"{folder} has both {SINGLE_FILE} and {INDEX_FILE}: remove the one from an earlier save")
-    try:
+    with reading("the index"):
         places = read_json(folder / INDEX_FILE).get("weight_map")
-    except RolloutError as error:
-        raise WeightsError(str(error)) from error
     if not isinstance(places, dict):
         raise WeightsError(f"{folder / INDEX_FILE} has no weight_map")
     shards: dict[Path, list[str]] = {}
@@ -75,26 +119,3 @@ def _indexed_shards(folder: Path) -> dict[Path, list[str]]:
         if not shard.is_file():
             raise WeightsError(f"the shard {shard}, which holds {names[0]}, is missing")
     return shards
-
-
-def _open_file(path: Path) -> list[Stored]:
-    """The library checks the file. It is mapped here, because the library cannot give FP8 to NumPy."""
-    from safetensors import SafetensorError, safe_open
-
-    try:
-        with safe_open(path, framework="np") as file:
-            layout = _LAYOUTS.get((file.metadata() or {}).get("format", ""))
-        content = np.asarray(np.memmap(path, np.uint8, "r"))
-    except (SafetensorError, OSError) as error:
-        raise WeightsError(f"{path} is truncated or is not a safetensors file: {error}") from error
-    # PaddleNLP saves through NumPy, where Paddle stands uint16 in for bfloat16.
-    dtypes = _DTYPES | {"U16": "bfloat16"} if layout == "paddle" else _DTYPES
-    start = 8 + int.from_bytes(content[:8], "little")
-    return [
-        Stored(
-            Entry(name, tuple(header["shape"]), dtypes.get(header["dtype"], header["dtype"]), layout),
-            content[start:][slice(*header["data_offsets"])],
-        )
-        for name, header in sorted(json.loads(content[8:start].tobytes()).items())
-        if name != "__metadata__"
-    ]

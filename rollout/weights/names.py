@@ -2,7 +2,7 @@
 
 import re
 
-HEAD = "lm_head.weight"
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 PADDLENLP_PREFIXES = ("llama", "qwen2", "deepseek_v3")
 
 # Model classes add the first names; PEFT, data parallelism, torch.compile and activation checkpointing add the others.

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rollout.errors import RolloutError, WeightsError
+from rollout.models.live import LiveModel
+from rollout.models.traits import Traits, traits_of
 from rollout_kernels.copies import Adapted, Scaled, parts_of
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.sharded import Sharded
@@ -32,6 +34,26 @@ class Named(NamedTuple):
 def is_model(source: Any) -> bool:
     framework = framework_of(source)
     return framework is not None and framework.is_model(source)
+
+
+@contextmanager
+def reading(what: str) -> Iterator[None]:
+    """What stops an engine from being built is a `WeightsError` in a source of weights."""
+    try:
+        yield
+    except WeightsError:
+        raise
+    except RolloutError as error:
+        raise WeightsError(f"cannot take {what}: {error}") from error
+
+
+def model_traits(source: Any) -> Traits:
+    """Empty for any source but a live model."""
+    if not is_model(source):
+        return {}
+    with reading("the model"):
+        live = LiveModel(source)
+        return {"blank_token": live.blank_token()} if live.stated is None else traits_of(live.config())
 
 
 def held_tensors(source: Any) -> Named | None:

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from rollout import wire
-from rollout.models.origin import blank_token_of
-from rollout.weights.checkpoint import open_checkpoint
+from rollout.weights.checkpoint import checkpoint_traits, open_checkpoint
 from rollout.weights.planner import LAYOUTS
-from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, is_model
+from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, model_traits
 from rollout.wire import Key
 from rollout_kernels.copies import Adapted, Scaled, parts_of
 from rollout_kernels.frameworks import host_view
@@ -34,12 +33,13 @@ def send_weights(
     """
     with ExitStack() as stack:
         outline, tensors = _contents(source, stack)
+        is_path = isinstance(source, str | os.PathLike)
+        traits = checkpoint_traits(Path(source).expanduser()) if is_path else model_traits(source)
         if address is None:
             return
         endpoint = wire.Endpoint(address, timeout, secret_key, peer_key)
         link = stack.enter_context(wire.connected(endpoint, receiving=False))
-        model = {"blank_token": blank_token_of(source)} if is_model(source) else None
-        link.ask({"format": FORMAT, "outline": outline, "model": model})
+        link.ask({"format": FORMAT, "outline": outline, "model": traits or None})
         for entry, tensor in tensors:
             parts = (tensor,) if isinstance(tensor, Scaled) else parts_of(tensor)  # FP8 goes multiplied out
             factors = [describe(entry.name, factor) for factor in parts[1:]]
@@ -96,7 +96,7 @@ class Delivery:
                 version == FORMAT
             ):
                 self.outline = None if outline is None else [self._entry(fields) for fields in outline]
-                self.model = model  # what a live model has besides tensors
+                self.model = model  # the traits of a live model or a checkpoint
             case other:
                 raise link.broken(f"{other!r:.80}, not weights of format {FORMAT}")
 

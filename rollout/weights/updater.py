@@ -11,8 +11,8 @@ from rollout.checks import listed
 from rollout.errors import WeightsError
 from rollout.limits import LARGEST_SIZE
 from rollout.models.decoder import Decoder
-from rollout.models.origin import blank_token_of
-from rollout.weights.checkpoint import Stored, open_checkpoint
+from rollout.models.traits import check_traits, traits_of
+from rollout.weights.checkpoint import checkpoint_traits, open_checkpoint
 from rollout.weights.planner import Planner
 from rollout.weights.sources import (
     Entry,
@@ -21,11 +21,12 @@ from rollout.weights.sources import (
     describe,
     gathering,
     held_tensors,
-    is_model,
     is_sharded,
+    model_traits,
     same_memory,
     signature,
 )
+from rollout.weights.stored import Stored
 from rollout.weights.targets import targets_of
 from rollout.weights.transfer import Receiver
 from rollout_kernels.backend import Backend
@@ -51,7 +52,7 @@ class Plan(NamedTuple):
 class WeightUpdater:
     def __init__(self, model: Decoder, backend: Backend) -> None:
         self._targets = targets_of(model)
-        self._blank_token = model.config.blank_token
+        self._traits = traits_of(model.config)
         layers = model.config.layers
         self._unused = tuple(f"*layers.{layers + extra}.*" for extra in range(model.config.prediction_layers))
         self._backend = backend
@@ -64,18 +65,16 @@ class WeightUpdater:
         patterns = [ignore] if isinstance(ignore, str) else listed("ignore", ignore, WeightsError, LARGEST_SIZE)
         options = (partial, layout, (*self._unused, *patterns))
         planner = Planner(self._targets, *options)
-        if is_model(source):
-            _check_blank_token(blank_token_of(source), self._blank_token)
         if isinstance(source, str | os.PathLike):
             self._from_files(Path(source).expanduser(), options, planner, before_write)
         elif isinstance(source, Receiver):
             self._from_sender(source, options, planner, before_write)
         elif (named := held_tensors(source)) is None:
             self._from_stream(source, planner, before_write)
-        elif is_sharded(named):
-            self._from_shards(named, options, planner, before_write)
         else:
-            self._from_memory(named, options, planner, before_write)
+            check_traits(self._traits, model_traits(source))
+            copy_from = self._from_shards if is_sharded(named) else self._from_memory
+            copy_from(named, options, planner, before_write)
 
     def _from_memory(self, source: Named, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
         if self._plan is None or not self._plan.fits(source, options):
@@ -92,7 +91,9 @@ class WeightUpdater:
             raise
 
     def _from_files(self, path: Path, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
-        tensors = [stored for stored in open_checkpoint(path) if planner.wants(stored.entry.name)]
+        held = open_checkpoint(path)
+        check_traits(self._traits, checkpoint_traits(path))
+        tensors = [stored for stored in held if planner.wants(stored.entry.name)]
         self._check_ahead([stored.entry for stored in tensors], options, planner)
         before_write()
         for stored in tensors:
@@ -117,8 +118,7 @@ class WeightUpdater:
 
     def _from_sender(self, source: Receiver, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
         with source.accept() as delivery:
-            if delivery.model:
-                _check_blank_token(delivery.model.get("blank_token"), self._blank_token)
+            check_traits(self._traits, delivery.model or {})
             if delivery.outline is not None:
                 self._check_ahead(delivery.outline, options, planner)
             for entry, fetch in delivery.offers():
@@ -152,18 +152,9 @@ class WeightUpdater:
             if first.verify:
                 raise WeightsError(
                     f"{name} conflicts with the tensor it is tied to: tie_word_embeddings is set in the config, "
-                    "but lm_head and embed_tokens differ. If an adapter parts them, build the engine from that model"
+                    "but lm_head and embed_tokens differ. Build the engine from that model or its folder"
                 )
             raise WeightsError(f"{name} has values that are not finite in the engine's dtype")
-
-
-def _check_blank_token(theirs: int | None, ours: int | None) -> None:
-    if theirs != ours:
-        model, engine = ("no token" if token is None else f"token {token}" for token in (theirs, ours))
-        raise WeightsError(
-            f"the model embeds {model} as zeros (a Paddle embedding's padding_idx) and the engine {engine}, so their "
-            "logprobs would differ. Build the engine from the model itself: RolloutEngine(model)"
-        )
 
 
 def _read_needed(stored: Stored, copies: list[Copy]) -> tuple[Named, list[Copy]]:

@@ -68,3 +68,14 @@ def test_smollm2(tmp_path):
     model.eval()
     with RolloutEngine(model, tokenizer=SMOLLM2).generating(model) as engine:
         assert_serves(engine, model, "The capital of France is", tolerance=1e-3)
+
+
+@FAMILY
+def test_changed_frequencies_are_followed_by_a_new_engine_and_refused_by_an_old_one(name):
+    model = tiny_model(name)
+    old = RolloutEngine(model)
+    model.model.rotary_emb.inv_freq.scale_(0.5)
+    with pytest.raises(WeightsError, match="inv_freq"):
+        old.update_weights(model)
+    with RolloutEngine(model).generating(model) as engine:
+        assert_serves(engine, model)

@@ -139,3 +139,20 @@ def test_smollm2(tmp_path):
     engine = RolloutEngine(model, tokenizer=SMOLLM2)
     with engine.generating(model):
         assert_serves(engine, model, "The capital of France is", tolerance=1e-3)
+
+
+def test_a_changed_model_is_followed_inside_a_wrapper_and_refused_by_an_older_engine():
+    model = tiny_model("llama", tie_word_embeddings=False)
+    old = RolloutEngine(model)
+    model.config.rope_theta, model.config.tie_word_embeddings = 50.0, True  # which the forward pass no longer reads
+    old.update_weights(model)
+    assert_serves(old, model)
+    del model.llama.layers[1]
+    for layer in model.sublayers():
+        if hasattr(layer, "variance_epsilon"):
+            layer.variance_epsilon = 0.1
+    wrapped = paddle.nn.LayerDict({"value_head": paddle.nn.Linear(72, 1), "actor": model})
+    with pytest.raises(RolloutError, match="num_hidden_layers"):
+        old.update_weights(wrapped)
+    with RolloutEngine(wrapped).generating(wrapped) as engine:
+        assert_serves(engine, model)

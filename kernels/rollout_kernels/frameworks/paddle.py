@@ -10,6 +10,7 @@ from paddle.utils.dlpack import to_dlpack
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import paddle_sharded
 from rollout_kernels.frameworks.paddle_lora import with_adapters
+from rollout_kernels.frameworks.policy import find_policy
 from rollout_kernels.frameworks.views import TensorView, view_dlpack
 
 LAYOUT = "paddle"
@@ -29,8 +30,10 @@ def is_model(value: Any) -> bool:
 
 
 def named_tensors(model: paddle.nn.Layer) -> Mapping[str, Any]:
-    layers = dict(model.named_sublayers(include_self=True))
-    return paddle_sharded.with_shards(with_adapters(model.state_dict(), layers), layers)
+    policy = find_policy(model)
+    layers = {type(wrapper).__name__: wrapper for wrapper in policy.wrappers}
+    layers |= policy.model.named_sublayers(include_self=True)
+    return paddle_sharded.with_shards(with_adapters(policy.model.state_dict(), layers), layers)
 
 
 def view(tensor: Any) -> TensorView:

@@ -14,8 +14,7 @@ _GATES_AND_UPS = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")
 
 def with_shards(state: Mapping[str, Any], layers: Mapping[str, Any]) -> Mapping[str, Any]:
     """`state` with Fleet's tensors as `Sharded`. Raises `TypeError` for the forms that are not gathered."""
-    types = {cls.__name__ for layer_type in set(map(type, layers.values())) for cls in layer_type.__mro__}
-    if "PipelineLayer" in types:
+    if any(vars(layer).get("_num_stages", 1) > 1 for layer in layers.values()):
         raise _refusal("it", "pipeline parallelism (PipelineLayer)")
     parts = (part for tensor in state.values() for part in parts_of(tensor))
     if not any(_is_sliced(part) or hasattr(part, "split_axis") or part.is_dist() for part in parts):

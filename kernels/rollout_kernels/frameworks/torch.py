@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 
 from rollout_kernels.device import Device
 from rollout_kernels.frameworks import torch_sharded
+from rollout_kernels.frameworks.policy import Policy, find_policy
 from rollout_kernels.frameworks.views import TensorView, view_dlpack
 
 LAYOUT = "torch"
@@ -26,17 +28,18 @@ def is_model(value: Any) -> bool:
 
 
 def named_tensors(model: torch.nn.Module) -> Mapping[str, Any]:
+    policy = find_policy(model)
     torch_sharded.check_sharding(model)
-    if configs := _adapter_configs(model):
+    if configs := _adapter_configs(policy):
         from rollout_kernels.frameworks.torch_lora import adapted_tensors
 
-        return torch_sharded.with_shards(adapted_tensors(model, configs), model)
-    return torch_sharded.with_shards(model.state_dict(), model)
+        return torch_sharded.with_shards(adapted_tensors(policy.model, configs), model)
+    return torch_sharded.with_shards(policy.model.state_dict(), model)
 
 
-def _adapter_configs(model: torch.nn.Module) -> dict[str, Any]:
+def _adapter_configs(policy: Policy) -> dict[str, Any]:
     """PEFT leaves them on its wrapper, and on a model into which it injects adapters."""
-    modules = model.modules() if "peft" in sys.modules else ()
+    modules = chain(policy.wrappers, policy.model.modules()) if "peft" in sys.modules else ()
     return next((configs for module in modules if (configs := getattr(module, "peft_config", None))), {})
 
 
