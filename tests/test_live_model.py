@@ -130,7 +130,7 @@ def test_a_vision_models_frequencies_are_read_in_both_parts():
     model = vision_model()
     before = read_model(model).config
     engine = serving(model)
-    model.model.vision_tower.rotary_pos_emb.inv_freq *= 0.5
+    next(model.model.vision_tower.buffers()).mul_(0.5)
     with pytest.raises(WeightsError, match="vision frequencies"):
         engine.update_weights(model)
     model.model.language_model.rotary_emb.inv_freq *= 0.25

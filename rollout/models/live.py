@@ -96,8 +96,9 @@ class LiveModel:
                         "one value for all modules"
                     )
         settings = {name: value for name, (_, value) in found.items()}
-        if rotary := _descendant(self.model, "model", "vision_tower", "rotary_pos_emb"):
-            settings |= {f"vision {name}": value for name, value in self._read_rotary(rotary)}
+        for child in ("rotary_emb", "rotary_pos_emb"):  # transformers renamed it
+            if rotary := _descendant(self.model, "model", "vision_tower", child):
+                settings |= {f"vision {name}": value for name, value in self._read_rotary(rotary)}
         return settings
 
     def _read(self, module: Any, attributes: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
