@@ -137,6 +137,7 @@ def audit_pages(engine):
     assert all(count == (pool._users[page] if page in pool._keys else 1) for page, count in users.items())
     assert pool._by_key == {key: page for page, key in pool._keys.items()}
     assert all(parent in pool._keys for parent, _ in pool._by_key if isinstance(parent, int) and parent >= 0)
+    assert all(page in pool._keys for entry in pool._parked.values() for page in entry.shared)
     assert pool.available == pool.capacity - len(users)
 
 

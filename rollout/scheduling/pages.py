@@ -15,7 +15,7 @@ Key = tuple[Hashable, bytes]  # the page before these tokens, or a root, and the
 class Parked(NamedTuple):
     """The private pages of a sample that may come back for another turn."""
 
-    first: int  # how many of its own pages come before them, and are shared
+    shared: list[int]  # its own pages before them, which stay cached as long: parked pages are evicted first
     pages: list[int]
 
 
@@ -65,16 +65,17 @@ class PagePool:
     def give_back(self, pages: list[int]) -> None:
         self._free.extend(pages)
 
-    def hold_cached(self, root: Hashable, prefix: Ints) -> list[int]:
-        """The leading pages of a prefix that are cached already."""
-        pages: list[int] = []
-        for _ in range(pages_for(len(prefix))):
-            page = self._by_key.get(_key(root, prefix, pages, len(pages)))
+    def hold_cached(self, root: Hashable, prefix: Ints, known: Iterable[int] = ()) -> list[int]:
+        """The leading pages of a prefix that are cached already. The first ones may be `known`."""
+        pages = list(known)
+        for index in range(len(pages), pages_for(len(prefix))):
+            page = self._by_key.get(_key(root, prefix, pages, index))
             if page is None:
                 break
-            self._users[page] += 1
-            self._idle.pop(page, None)
             pages.append(page)
+        self._users.update(pages)
+        for page in pages:
+            self._idle.pop(page, None)
         return pages
 
     def hold_rest(self, root: Hashable, prefix: Ints, pages: list[int]) -> None:
@@ -90,8 +91,8 @@ class PagePool:
 
     def let_go(self, pages: list[int]) -> None:
         for page in reversed(pages):
-            self._users[page] -= 1
-            if not self._users[page]:
+            users = self._users[page] = self._users[page] - 1
+            if not users:
                 self._idle[page] = None
 
     def park(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
@@ -100,19 +101,21 @@ class PagePool:
         self.let_go(pages[:shared])
         if private := pages[shared:]:  # nothing would ever evict an empty entry
             self.give_back(self._unpark(key := (root, token_ids.tobytes())))
-            self._parked[key] = Parked(shared, private)
+            self._parked[key] = Parked(pages[:shared], private)
             self._parked_pages += len(private)
 
     def claim(self, root: Hashable, token_ids: Ints, lengths: Iterable[int]) -> tuple[list[int], int]:
         """Leading pages for a sample's own tokens, and how many tokens they hold. It may have been parked when it had
         one of these `lengths`."""
-        pages = self.hold_cached(root, token_ids[: len(token_ids) // PAGE_SIZE * PAGE_SIZE])
-        for length in lengths:
-            parked = self._parked.get(key := (root, token_ids[:length].tobytes()))
-            if parked and parked.first <= len(pages) < pages_for(length):
-                known = len(pages) - parked.first  # another sample has shared the same since
-                self.give_back(self._unpark(key)[:known])
-                return pages + parked.pages[known:], length
+        whole = token_ids[: len(token_ids) // PAGE_SIZE * PAGE_SIZE]
+        keys = ((length, (root, token_ids[:length].tobytes())) for length in lengths)
+        length, key = next((pair for pair in keys if pair[1] in self._parked), (0, None))
+        pages = self.hold_cached(root, whole, self._parked[key].shared if key else ())
+        if key and len(pages) < pages_for(length):
+            known = len(pages) - len(self._parked[key].shared)  # another sample has shared the same since
+            parked = self._unpark(key)
+            self.give_back(parked[:known])
+            return pages + parked[known:], length
         return pages, len(pages) * PAGE_SIZE
 
     def _count_shared(self, pages: list[int]) -> int:
