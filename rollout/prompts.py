@@ -36,6 +36,8 @@ def split_prompts(prompts: Any, attention_mask: Any) -> list[tuple[Any, Any]]:
     types, is_encoding = {}, isinstance(prompts, Mapping)
     if is_encoding:
         types = {key: rows_of(key, prompts[key]) for key in TYPE_KEYS if key in prompts}
+        if prompts.get("position_ids") is not None and not prompts.keys() & {*PIXEL_KEYS, *TYPE_KEYS}:
+            types["position_ids"] = rows_of("position_ids", prompts["position_ids"])
         prompts, attention_mask = _unpack("prompts", prompts, attention_mask)
     if is_list(prompts) and not isinstance(prompts, Sized):
         prompts = _until_too_long(prompts)
@@ -74,12 +76,13 @@ class PromptReader:
     placeholders: tuple[int, ...]
 
     def read(self, name: str, prompt: Any, mask: Any) -> Prompt:
-        inputs = {}
+        inputs, positions, keep = {}, None, None
         if hasattr(prompt, "ids"):  # an Encoding of the tokenizers library
             prompt = {"input_ids": prompt.ids, "attention_mask": prompt.attention_mask}
         if isinstance(prompt, Mapping):
             types = (key for key in TYPE_KEYS if key in prompt)
             inputs = pixels_in(prompt) | {k: integer_vector(f"the {k} of {name}", prompt[k], "iubf") for k in types}
+            positions = None if self.placeholders else prompt.get("position_ids")  # a processor's follow its images
             prompt, mask = _unpack(name, prompt, mask)
         elif isinstance(prompt, list | tuple | np.ndarray) and is_list(prompt) and len(prompt):
             _refuse_chat(name, prompt[0])
@@ -89,9 +92,14 @@ class PromptReader:
             if keep.shape != ids.shape or not ((keep == 0) | (keep == 1)).all():
                 raise RequestError(f"the attention_mask of {name} must be {len(ids)} zeros and ones")
             inputs |= {key: inputs[key][keep == 1] for key in TYPE_KEYS if np.shape(inputs.get(key, ())) == keep.shape}
-            ids = ids[keep == 1]
         elif not isinstance(prompt, str):
             self._refuse_padding(name, ids)
+        kept = slice(None) if keep is None else keep == 1
+        if positions is not None:
+            positions = integer_vector(f"the position_ids of {name}", positions)
+            if positions.shape != ids.shape or (np.diff(positions[kept]) != 1).any():
+                raise RequestError(f"the position_ids of {name} must count its tokens one by one, as the engine does")
+        ids = ids[kept]
         if not len(ids):
             raise RequestError(f"{name} is empty")
         return Prompt(self.in_vocabulary(name, ids), inputs)

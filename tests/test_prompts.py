@@ -103,3 +103,13 @@ def test_an_array_of_lists_is_read_whether_or_not_their_lengths_are_equal(rows):
     assert submitted(rows)[0].extend(prompts[0]).token_ids == rows[0]
     with pytest.raises(RequestError, match="flat list of integers"):
         read(np.array([[1, None], [2, 3]], dtype=object))
+
+
+def test_position_ids_that_the_engine_would_not_use_are_refused():
+    batch = {"input_ids": [[1, 2, 3, 1], [0, 0, 0, 2]], "attention_mask": [[1, 1, 1, 1], [0, 0, 0, 1]]}
+    assert read(batch | {"position_ids": torch.tensor([[0, 1, 2, 3], [0, 0, 0, 0]])}) == IDS
+    assert read({"input_ids": IDS[0], "position_ids": [0, 1, 2, 3]}) == IDS[:1]
+    packed = {"input_ids": IDS[0], "position_ids": [0, 1, 0, 1]}
+    for prompts in packed, [packed], batch | {"position_ids": [[0, 1, 0, 1], [0, 0, 0, 0]]}:
+        with pytest.raises(RequestError, match="position_ids of prompt 0 must count"):
+            read(prompts)
