@@ -1,6 +1,7 @@
 """Updates, sleep and the engine's state across phases."""
 
 import gc
+import importlib
 import json
 import random
 import weakref
@@ -176,21 +177,29 @@ def test_a_restarted_run_goes_on_with_the_same_draws(model, native):
 
 
 def test_no_global_generator_is_touched(model, native):
+    """The generators are moved on first, so that seeding them as an earlier engine did would show."""
+
     def states():
-        found = [random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()]
-        if backend == "paddle":
-            import paddle
+        found = [random.getstate(), repr(np.random.get_state()), torch.get_rng_state().tolist()]
+        if paddle:
+            found.append([state.current_seed() for state in paddle.get_rng_state()])
+        return found + ([torch.cuda.get_rng_state().tolist()] if torch.cuda.is_available() else [])
 
-            return [*found, [state.current_seed() for state in paddle.get_rng_state()]]
-        return [*found, torch.cuda.get_rng_state().tolist()]
-
-    backend = RolloutEngine(model, **native).backend
-    before = states()
-    engine = RolloutEngine(model, **native)
-    for _ in range(2):
-        with engine.generating(model):
-            engine.generate([[5]], RANDOM)
-    assert states() == before
+    paddle = RolloutEngine(model, **native).backend == "paddle" and importlib.import_module("paddle")
+    for seed in (None, 0):
+        random.random(), np.random.random(), torch.rand(1, device="cuda" if torch.cuda.is_available() else "cpu")
+        torch.rand(1)
+        if paddle:
+            paddle.seed(paddle.get_rng_state()[0].current_seed() % 1000 + 1)
+        before = states()
+        engine = RolloutEngine(model, seed=seed, **native)
+        assert states() == before
+        for _ in range(2):
+            with engine.generating(model):
+                engine.generate([[5]], RANDOM)
+        engine.load_state_dict(engine.state_dict())
+        engine.close()
+        assert states() == before
 
 
 def test_a_closed_engine_says_so(model, anywhere):

@@ -1,5 +1,7 @@
 """Faults that users of other engines have met, as far as no other file's tests cover them whole."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from checks import assert_on_policy, random_prompts, tokens
 from tiny import tiny_model
 from tokenizers import Tokenizer, models
 
-from rollout import RolloutEngine, SamplingParams, WeightsError
+from rollout import DeviceMemoryError, RolloutEngine, SamplingParams, WeightsError
 
 GREEDY = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
 MODEL, OTHER = (tiny_model("llama", seed, num_hidden_layers=1) for seed in range(2))
@@ -51,13 +53,58 @@ def test_sleep_loses_nothing_that_an_update_does_not_bring_back(stored):
 
 
 def test_graphs_from_before_an_update_agree_with_eager_steps_of_a_new_engine(stored, monkeypatch):
+    from rollout_kernels.cuda import backend, driver
+
+    def counting(runtime, program, capture=driver.DriverRuntime.capture):
+        replay = capture(runtime, program)
+        return lambda: replays.append(replay())
+
+    def traced_anew(gpu, graphs=backend.Gpu._graphs.func):
+        return [(step, None) for step, _ in graphs(gpu)]
+
+    def refuse(*_):
+        raise AssertionError("only the graphs from before the update may decode")
+
+    def prefill_only(step, vote=None, batch=None):
+        return (program if batch and batch.sampling is None else refuse)(step, vote, batch)
+
+    replays, engine = [], RolloutEngine(MODEL, **stored)
+    monkeypatch.setattr(driver.DriverRuntime, "capture", counting)
+    old, program = answer(engine, MODEL), engine._backend._gpu.program
+    engine._backend._gpu.program = prefill_only
+    replayed = answer(engine, OTHER)
+    assert len(replays) == 2 * GREEDY.max_tokens
+    monkeypatch.setattr(backend.Gpu, "_graphs", property(functools.cache(traced_anew)))
+    assert old != replayed == answer(RolloutEngine(OTHER, **stored), OTHER)
+    assert len(replays) == 2 * GREEDY.max_tokens
+
+
+@pytest.mark.parametrize("fitting", [0, 1])
+def test_a_wake_that_fails_midway_keeps_nothing_of_what_it_took(cuda, monkeypatch, fitting):
+    """The device runs out at the workspace, or at the cache, once the workspace is taken."""
     from rollout_kernels.cuda import driver
 
-    engine = RolloutEngine(MODEL, **stored)
-    old, replayed = answer(engine, MODEL), answer(engine, OTHER)
-    assert old != replayed == answer(RolloutEngine(OTHER, **stored), OTHER)
-    monkeypatch.setattr(driver.DriverRuntime, "capture", lambda runtime, program: lambda: runtime.run(program))
-    assert answer(RolloutEngine(OTHER, **stored), OTHER) == replayed
+    def map_some(runtime, address, size, map_memory=driver.DriverRuntime.map):
+        if len(taken) == fitting:
+            return False
+        taken.append(address)
+        return map_memory(runtime, address, size)
+
+    def unmap(runtime, address, size, unmap_memory=driver.DriverRuntime.unmap):
+        returned.append(address)
+        unmap_memory(runtime, address, size)
+
+    engine, taken, returned = RolloutEngine(MODEL, **cuda), [], []
+    expected = answer(engine, MODEL)
+    engine.sleep(keep_weights=True)
+    asleep = engine.memory()
+    with monkeypatch.context() as short, pytest.raises(DeviceMemoryError):
+        short.setattr(driver.DriverRuntime, "map", map_some)
+        short.setattr(driver.DriverRuntime, "unmap", unmap)
+        engine.generate([[5, 6]], GREEDY)
+    assert (len(taken), returned, engine.memory()) == (fitting, taken, asleep)
+    (sample,) = engine.generate([[5, 6]], GREEDY)
+    assert (sample.token_ids, sample.logprobs.tolist()) == expected
 
 
 def test_an_adapter_on_k_proj_alone_changes_only_that_and_needs_the_other_weights(native):
