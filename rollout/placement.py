@@ -16,6 +16,8 @@ from rollout_kernels.ranks import Ranks
 
 BACKENDS = {"cuda": "CudaBackend", "paddle": "PaddleBackend"}
 DTYPES = ("bfloat16", "float16", "float32")
+# Paddle's, torchrun's, those of MPI libraries, and Slurm's. One launcher often runs within a later one.
+RANK_VARIABLES = ("PADDLE_TRAINER_ID", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 
 
 class Placement(NamedTuple):
@@ -51,9 +53,10 @@ def place(origin: Origin, device: Any, backend: str | None, dtype: Any) -> Place
     return Placement(chosen, backend, name)
 
 
-def launcher_rank() -> int:
-    """This process's global rank under `paddle.distributed.launch` or `torchrun`."""
-    return int(os.environ.get("PADDLE_TRAINER_ID") or os.environ.get("RANK") or 0)
+def launcher_rank() -> int | None:
+    """This process's rank, if a launcher has put one in the environment."""
+    values = (os.environ.get(name, "") for name in RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), None)
 
 
 def _device(origin: Origin, device: Any) -> Device:

@@ -8,6 +8,7 @@ from rollout.errors import DeviceMemoryError
 from rollout.placement import launcher_rank
 from rollout.scheduling.jobs import Job
 from rollout_kernels.batch import Batch, Vote
+from rollout_kernels.frameworks.groups import world_ranks
 from rollout_kernels.ranks import Ranks
 
 LEAVE, SLEEP = "the end of a session", "sleep()"
@@ -27,9 +28,16 @@ class Solo:
 
     ranks = Ranks()
 
+    def __init__(self) -> None:
+        self._launcher_rank, self._group_ranks = launcher_rank(), world_ranks()
+
     @property
-    def replica(self) -> int:
-        return launcher_rank()
+    def replica(self) -> int | tuple[int, ...]:
+        """Differs between processes that should draw differently. Either the launcher or a process group may know only
+        some of them, as when each of a launcher's processes spawns several, so both count where they disagree."""
+        self._group_ranks = self._group_ranks or world_ranks()
+        ranks = tuple(rank for rank in dict.fromkeys([self._launcher_rank, *self._group_ranks]) if rank is not None)
+        return ranks if len(ranks) > 1 else max(ranks, default=0)
 
     def starting(self) -> AbstractContextManager[None]:
         """`all_or_none` for the constructor, which ends with `start`."""

@@ -57,6 +57,12 @@ def borrow(native: Any, model: Any = None) -> Group:
     )
 
 
+def world_ranks() -> list[int]:
+    """This process's global rank, in each framework whose process group has started."""
+    modules = map(_module, imported_frameworks())
+    return [module.dist.get_rank() for module in modules if module.world() is not None]
+
+
 def within(timeout: float, call: Callable[[], Result]) -> Result:
     """For a framework's call that waits for other ranks and takes no time limit. A late one is left to its thread."""
     outcome: Future[Result] = Future()
