@@ -176,15 +176,16 @@ def test_a_transport_that_cannot_load_raises(cuda, monkeypatch):
 
 COMPILE = """
 import host_runtime
-from rollout_kernels.cuda.compiler import compile_launch
+from rollout_kernels.cuda.compiler import compile_launches
 from rollout_kernels.cuda.kernels.handover import hash_pieces, move_pages
 from rollout_kernels.cuda.runtime import Pointer, launch
 
 words, longs = Pointer(0, "int32"), Pointer(0, "int64")
 launches = [launch(move_pages, (1, 1), *[words] * 3, PAGE_WORDS=4608, PACK=pack, BLOCK=2048) for pack in (True, False)]
 for capability in (80, 90):
+    chip = host_runtime.CHIP._replace(capability=capability)
     for step in [*launches, launch(hash_pieces, (1,), longs, longs, BLOCK=4096, warps=8)]:
-        assert "ld.global.v4" in compile_launch(step, host_runtime.CHIP._replace(capability=capability)).asm["ptx"]
+        assert "ld.global.v4" in compile_launches([step], chip)[0].asm["ptx"]
 """
 
 
