@@ -74,7 +74,7 @@ def audit_pages(engine: RolloutEngine) -> None:
     pool, seats = engine._scheduler._pool, engine._scheduler._seats
     cached = [*pool._idle, *(page for parked in pool._parked.values() for page in parked.pages)]
     prompts = {page for job in seats.jobs.values() for page in job.group.pages}
-    own = [page for seat in seats.jobs for page in seats.own_pages(seat)]
+    own = {page for seat in seats.jobs for page in seats.own_pages(seat)}
     if sorted([*pool._free, *cached, *prompts, *own]) != list(range(pool.capacity)):
         raise SystemExit(f"{len(pool._free)} + {len(cached)} + {len(prompts) + len(own)} pages, not {pool.capacity}")
 

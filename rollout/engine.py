@@ -1,5 +1,6 @@
 """The engine: its phases, and who holds the device's memory in each."""
 
+import dataclasses
 import functools
 import os
 import secrets
@@ -100,7 +101,8 @@ class RolloutEngine:
                 vision=config.vision,
             )
             max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page
-            self._spec = spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
+            spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
+            self._spec = spec = dataclasses.replace(spec, vocab_limit_is_guess=origin.vocab_limit_is_guess)
             if max_memory is not None:
                 max_memory = integer("max_memory", max_memory, RolloutError, 1)
             self._backend = self._placement.open(spec, max_memory, team.ranks)

@@ -12,7 +12,7 @@ from rollout.parallel.solo import LEAVE, Solo
 from rollout.requests import Requests
 from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
-from rollout.scheduling.jobs import Job
+from rollout.scheduling.jobs import FAULTS, Job
 from rollout.scheduling.scheduler import Scheduler
 from rollout.tags import TagIndex
 from rollout.turns import to_sample
@@ -145,10 +145,10 @@ class Session:
 
     def _sound(self, jobs: list[Job]) -> list[Job]:
         for job in jobs:
-            if job.finish_reason == "broken":
+            if job.finish_reason in FAULTS:
                 self._remove(job)
                 raise RolloutError(
                     f"the logits for token {len(job.tokens)} of prompt {job.group.prompt_index}, sample "
-                    f"{job.sample_index} are not finite: the activations overflow the engine's dtype"
+                    f"{job.sample_index} {FAULTS[job.finish_reason]}"
                 )
         return jobs

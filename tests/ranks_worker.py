@@ -80,8 +80,8 @@ class Rank:
         """What one rank would sample."""
         key = model, self.rank // tensor
         if key not in self._references:
-            with mock.patch.dict(os.environ, RANK=str(key[1]), PADDLE_TRAINER_ID=str(key[1])):
-                self._references[key] = RolloutEngine(self.plan["configs"][model], **self.plan["options"])
+            self._references[key] = RolloutEngine(self.plan["configs"][model], **self.plan["options"])
+            self._references[key]._requests.replica = lambda: key[1]
         with self._references[key].generating(self.weights(model, seed)) as engine:
             return engine.generate(prompts, params)
 

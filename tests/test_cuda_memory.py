@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import DeviceMemoryError, RolloutEngine, SamplingParams
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.whole_gpu, pytest.mark.xdist_group("memory")]
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)
 MIB = 1 << 20
 SETTINGS = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]

@@ -108,6 +108,28 @@ def test_padding_rows_are_never_sampled_but_count_in_logprobs(build):
         assert all((sample.sampling_logprobs > sample.logprobs).all() for sample in samples)
 
 
+def test_a_likely_id_beyond_a_guessed_limit_raises(anywhere, tmp_path):
+    """As when a token is added within the padding rows: the sizes stay, and only the trainer's tokenizer shows it."""
+    model = tiny_model("llama", num_hidden_layers=1)
+    likeliest = reference_logprobs(model, [5], [0]).argmax()
+    model.save_pretrained(tmp_path)
+    word_tokenizer(205).save(str(tmp_path / "tokenizer.json"))
+    params = SamplingParams(n=2, max_tokens=1, top_k=3)
+
+    def generate(padding_row, **options):
+        with torch.no_grad():
+            model.lm_head.weight[205:] = padding_row
+        with RolloutEngine(tmp_path, seed=0, **anywhere | options).generating(model) as engine:
+            return tokens(engine.generate([[5]], params))
+
+    added = 4 * model.lm_head.weight[likeliest].detach() * (torch.arange(6) == 1)[:, None]
+    assert np.max(generate(0)) < 205
+    with pytest.raises(RolloutError, match="pass the trainer's tokenizer="):
+        generate(added)
+    assert generate(added, tokenizer=word_tokenizer(207)) == [[206]] * 2
+    assert np.max(generate(added, vocab_limit=205)) < 205
+
+
 def test_stopping_and_suppression(build, model):
     engine = build(eos_token_ids=range(0, 211, 9), tokenizer=word_tokenizer(211))
     params = SamplingParams(n=60, max_tokens=10, min_tokens=3, stop_token_ids=[4], suppress_token_ids=range(100, 211))

@@ -119,6 +119,7 @@ def test_a_first_phase_can_be_interrupted_anywhere(fake):
 
 
 @pytest.mark.gpu
+@pytest.mark.whole_gpu
 def test_an_interrupt_leaves_nothing_with_the_real_driver():
     from cuda.bindings import driver as cu
 

@@ -27,6 +27,8 @@ SAMPLING_BLOCK = 1024
 PREVIOUS_TOKEN = -1  # in `Batch.token_ids`: the token that the seat drew last, which only the device knows yet
 FINISHED = -1  # in `Drawn.token_ids`: the seat had already stopped
 BROKEN = -2  # in `Drawn.token_ids`: the logits were not finite
+BEYOND_LIMIT = -3  # in `Drawn.token_ids`: an id from a guessed `vocab_limit` up was more likely than this:
+PADDING_PROBABILITY = 0.1  # which a row of the head that was never trained does not reach
 
 
 def pages_for(slots: Count) -> Count:
@@ -110,7 +112,7 @@ class Batch:
 
 
 class Drawn(NamedTuple):
-    """One entry per row of a decode step. The logprobs of a FINISHED or BROKEN row mean nothing."""
+    """One entry per row of a decode step. The logprobs of a row with a negative id mean nothing."""
 
     token_ids: Ints
     logprobs: Floats  # log-softmax of logits / temperature over every row of the head

@@ -167,6 +167,7 @@ class ModelSpec:
     latent: Latent | None = None  # then there is one KV head
     quantization: str | None = None
     vision: "VisionSpec | None" = None
+    vocab_limit_is_guess: bool = False
 
     @property
     def key_width(self) -> int:

@@ -13,6 +13,11 @@ from rollout.stop_strings import StopStrings
 from rollout_kernels.batch import Ints
 
 TOKEN = np.dtype([("id", "i4"), ("logprob", "f4"), ("sampling_logprob", "f4"), ("version", "i8")])
+FAULTS = {
+    "broken": "are not finite: the activations overflow the engine's dtype",
+    "beyond_limit": "favour an id that the model's saved tokenizer lacks. If tokens were added, pass the trainer's "
+    "tokenizer= to the engine. If those rows are only padding, pass vocab_limit=",
+}  # what is wrong with a job's logits
 _NO_TOKENS = np.empty(0, TOKEN)
 
 
@@ -68,7 +73,7 @@ class Job:
     tokens: np.ndarray = field(default_factory=lambda: _NO_TOKENS)  # of dtype TOKEN; up to date while it is not seated
     turn_start: int = 0
     stop_reason: int | str | None = None
-    finish_reason: str | None = None  # a sample's, or "broken" if its logits were not finite
+    finish_reason: str | None = None  # a sample's, or a key of FAULTS
 
     @property
     def root(self) -> int:

@@ -224,9 +224,10 @@ class Seats:
         ids = tokens["id"]
         may_end = (self._drawn[seats] == self._budget[seats]) | np.isin(ids, self._id_lists) | self._closers[ids]
         pairs = zip(seats[may_end].tolist(), ids[may_end].tolist(), strict=True)
-        broken = batch.seats[current & (drawn.token_ids == BROKEN)].tolist()
-        for seat in broken:
-            self._endings[seat] = "broken", None
+        faulty = current & (drawn.token_ids <= BROKEN)
+        broken = batch.seats[faulty].tolist()
+        for seat, code in zip(broken, drawn.token_ids[faulty].tolist(), strict=True):
+            self._endings[seat] = "broken" if code == BROKEN else "beyond_limit", None
         return len(rows), [seat for seat, token in pairs if self._ends(seat, token)] + broken
 
     def _ends(self, seat: int, token: int) -> bool:

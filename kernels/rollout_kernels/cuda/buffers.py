@@ -160,7 +160,7 @@ class Workspace:
         self.block_tops = take("float32", LOGIT_ROWS, self.blocks)
         self.block_masses = take("float32", LOGIT_ROWS, self.blocks)
         self.gathered = take("float32", LOGIT_ROWS, TILE_ROWS.value, SAMPLING_BLOCK)
-        self.banned = take("float32", LOGIT_ROWS, 2)
+        self.banned = take("float32", LOGIT_ROWS, 3)
         if spec.routing:
             self.experts = ExpertSpace(layout, spec, spec.routing, expert_ranks)
         if spec.quantization:

@@ -205,6 +205,7 @@ class CudaOps:
                 *(fields.temperature, fields.top_p, fields.min_p, fields.block_draw, fields.token_draw, fields.top_k),
                 *(fields.stop_start, fields.stop_end),
                 **vocabulary,
+                LIMIT_IS_GUESS=spec.vocab_limit_is_guess,
                 BLOCKS=work.blocks,
                 warps=SAMPLING_BLOCK // 32,  # a thread for each column of a block
             )

@@ -142,7 +142,8 @@ class Step:
             rows = max(1, self._place.tile_bytes // (4 * spec.hidden_size))
             tiles = (table[first : first + rows].astype("float32") for first in range(0, spec.vocab_size, rows))
             logits = paddle.concat([self._place.matmul(hidden, tile, transpose=True) for tile in tiles], axis=1)
-        self.drawn = Sampler(self._place, spec.vocab_limit).draw(logits, sampling, self._batch.id_lists)
+        sampler = Sampler(self._place, spec.vocab_limit, spec.vocab_limit_is_guess)
+        self.drawn = sampler.draw(logits, sampling, self._batch.id_lists)
 
     def _write_cache(self, entries: Tensor, layer: int) -> None:
         entries = self._place.cast(entries, self._spec.dtype)

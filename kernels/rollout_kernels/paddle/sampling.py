@@ -5,7 +5,16 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.batch import BROKEN, SAMPLING_BLOCK, Drawn, Ints, Sampling, places_in_runs
+from rollout_kernels.batch import (
+    BEYOND_LIMIT,
+    BROKEN,
+    PADDING_PROBABILITY,
+    SAMPLING_BLOCK,
+    Drawn,
+    Ints,
+    Sampling,
+    places_in_runs,
+)
 from rollout_kernels.paddle.place import Place
 
 LOWEST = np.finfo(np.float32).min  # as a floor, it drops only banned tokens
@@ -21,8 +30,8 @@ def listed_ids(id_lists: Ints, start: Ints, end: Ints) -> tuple[np.ndarray, Ints
 
 
 class Sampler:
-    def __init__(self, place: Place, vocab_limit: int) -> None:
-        self._place, self._vocab_limit = place, vocab_limit
+    def __init__(self, place: Place, vocab_limit: int, limit_is_guess: bool) -> None:
+        self._place, self._vocab_limit, self._limit_is_guess = place, vocab_limit, limit_is_guess
 
     def draw(self, logits: Tensor, sampling: Sampling, id_lists: Ints) -> Drawn:
         rows, vocab_size = logits.shape
@@ -51,6 +60,8 @@ class Sampler:
         total = kept if mass is all_mass else self._total(all_mass)
         logprobs = self._take(scores, tokens) - np.log(total)
         sampling_logprobs = np.where(greedy, 0, self._take(allowed, tokens) - np.log(kept))
+        if self._limit_is_guess:
+            tokens[all_mass[:, self._vocab_limit :].max(-1).numpy() > PADDING_PROBABILITY * total] = BEYOND_LIMIT
         token_ids = np.where(finite, tokens, BROKEN)
         return Drawn(token_ids.astype(np.int32), logprobs.astype(np.float32), sampling_logprobs.astype(np.float32))
 

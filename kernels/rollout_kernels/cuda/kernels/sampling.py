@@ -9,6 +9,8 @@ from rollout_kernels.cuda.kernels.overlap import start_next, wait_for_inputs
 
 FINISHED = tl.constexpr(batch.FINISHED)
 BROKEN = tl.constexpr(batch.BROKEN)
+BEYOND_LIMIT = tl.constexpr(batch.BEYOND_LIMIT)
+PADDING_PROBABILITY = tl.constexpr(batch.PADDING_PROBABILITY)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-3e38)
 
@@ -37,7 +39,10 @@ def remove_banned(
     LIMIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Sets banned logits to -inf. Their highest and their mass, with the padding rows', still count in `logprobs`."""
+    """Sets banned logits to -inf. Their highest and their mass, with the padding rows', still count in `logprobs`.
+
+    The third result is the highest of the padding rows alone.
+    """
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
     start_next(PDL)
@@ -47,13 +52,14 @@ def remove_banned(
     for first in range(LIMIT, VOCAB, BLOCK):
         token = first + tl.arange(0, BLOCK)
         top, mass = _add_mass(top, mass, tl.load(logits + token, token < VOCAB, float("-inf")), scale)
+    tl.store(banned + 3 * row + 2, top)
     for first in range(start, end, BLOCK):
         entry = first + tl.arange(0, BLOCK)
         places = logits + tl.load(id_lists + entry, entry < end, 0)
         top, mass = _add_mass(top, mass, tl.load(places, entry < end, float("-inf")), scale)
         tl.store(places, float("-inf"), entry < end)
-    tl.store(banned + 2 * row, top)
-    tl.store(banned + 2 * row + 1, mass)
+    tl.store(banned + 3 * row, top)
+    tl.store(banned + 3 * row + 1, mass)
 
 
 @triton.jit
@@ -130,6 +136,7 @@ def draw(
     stop_ends: tl.tensor,
     VOCAB: tl.constexpr,
     LIMIT: tl.constexpr,
+    LIMIT_IS_GUESS: tl.constexpr,
     BLOCKS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -151,12 +158,14 @@ def draw(
     tops = tl.load(block_tops + row * BLOCKS + block, block * BLOCK < LIMIT, float("-inf"))
     top = tl.max(tops)
     masses = tl.load(block_masses + block, block * BLOCK < LIMIT, 0.0) * tl.exp2((tops - top) * scale)
-    banned_top, banned_mass = tl.load(banned + 2 * row), tl.load(banned + 2 * row + 1)
+    banned_top, banned_mass = tl.load(banned + 3 * row), tl.load(banned + 3 * row + 1)
     head_top = tl.maximum(top, banned_top)
     head_mass = tl.sum(masses) * tl.exp2((top - head_top) * scale)
     head_mass += banned_mass * tl.exp2((banned_top - head_top) * scale)
-    if not (head_mass < float("inf")) or top <= LOWEST:
-        tl.store(result, BROKEN)
+    broken = not (head_mass < float("inf")) or top <= LOWEST
+    padding_mass = tl.exp2((tl.load(banned + 3 * row + 2) - head_top) * scale) if LIMIT_IS_GUESS else 0.0
+    if broken or padding_mass > PADDING_PROBABILITY * head_mass:
+        tl.store(result, tl.where(broken, BROKEN, BEYOND_LIMIT))
         tl.store(last_token, FINISHED)
         return
 
