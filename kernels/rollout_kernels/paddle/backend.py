@@ -3,7 +3,8 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,7 @@ class PaddleBackend:
                 f"the paddle backend has no FP8 arithmetic on {device}: FP8 needs the cuda backend and a recent GPU"
             )
         self._spec, self._device, self._max_memory = spec, device, max_memory
-        self._place = open_place(device, spec.dtype, max_memory)
+        self._place = open_place(device, spec.dtype, max_memory, self._bytes(spec.weights))
         self._item_bytes = FLOAT_BYTES[spec.dtype]
         page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * self._item_bytes
         self.limits = Limits(SEATS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
@@ -59,7 +60,7 @@ class PaddleBackend:
         if size > self._allowance():
             raise MemoryError(f"the weights need {size:,} bytes, but max_memory is {self._max_memory:,}")
         if not self._place.has_room(size):
-            raise MemoryError(f"the weights need {size:,} bytes, more than {self._device} has free")
+            raise MemoryError(f"the weights need {size:,} bytes, more than {self._device} has free for this process")
         weights: dict[Weight, Tensor] = {}
         for dtype in FLOAT_BYTES:
             if alike := [weight for weight in self._spec.weights if (weight.dtype or self._spec.dtype) == dtype]:
@@ -101,20 +102,20 @@ class PaddleBackend:
         while extra and not self._place.has_room(extra * page_bytes + held * page_bytes // self._spec.layers):
             extra //= 2
         if extra:
-            with _plain_arithmetic():
+            with _plain_arithmetic(), suppress(MemoryError):  # somebody else has taken the room meanwhile
                 self._resize_cache(held + extra)
         return self._pages
 
     def run(self, batch: Batch) -> Callable[[], Drawn | None]:
         if self._mixer and not len(batch.token_ids):
             with _plain_arithmetic():
-                self._spec.forward(EmptyStep(self._mixer, batch))
+                self._place.compute(partial(self._spec.forward, EmptyStep(self._mixer, batch)))
             return lambda: None
         token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.seats], batch.token_ids)
         with _plain_arithmetic():
             held = self._weights, self._cache, self._tensor_shard, self._mixer
             step = Step(self._spec, self._place, *held, batch, token_ids, self._features)
-            self._spec.forward(step)
+            self._place.compute(partial(self._spec.forward, step))
         if batch.sampling is None:
             return lambda: None
         drawn = step.drawn

@@ -5,11 +5,9 @@ them only here, and elsewhere uses only ops that run where their inputs are.
 """
 
 import math
-import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +18,13 @@ from paddle import Tensor
 from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks import imported_frameworks
 from rollout_kernels.frameworks import paddle as paddle_framework
+from rollout_kernels.paddle.mappings import can_map, map_memory
+from rollout_kernels.paddle.products import multiply, multiply_groups
+from rollout_kernels.paddle.threads import Threads
 
 HEADROOM_BYTES = 1 << 30  # left free for a step's activations
-VECTOR_ROWS = 3  # up to here, a product for each row is quicker than one that first repacks the weights
-FEW_ROWS = 32  # up to here, OpenBLAS is quicker with the weights on the left, if the result is cheap to transpose
-WIPE_ON_FORK = 18  # Linux's advice: a data loader's forked workers then keep no copy of the memory
+# Address space that is taken at first use: by OpenBLAS's buffers and malloc's arenas, and by Paddle's MKL.
+BUFFER_BYTES, MKL_BYTES = 96 << 20, 160 << 20
 XPU_VISIBILITY = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # in the launcher's order
 
 
@@ -74,6 +74,10 @@ class Place(ABC):
     @abstractmethod
     def give_back(self) -> None:
         """Pass freed memory on from Paddle's allocator to whoever needs it."""
+
+    def compute(self, step: Callable[[], None]) -> None:
+        """Run a step, with whatever its products need."""
+        step()
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
@@ -158,25 +162,30 @@ class PlugIn(Place):
 class Host(Place):
     tile_bytes = 2 << 20  # stays in the cache, and is reused by malloc without page faults
 
-    def __init__(self) -> None:
+    def __init__(self, weight_bytes: int = 0) -> None:
         super().__init__(CPU)
+        # A step's activations take less than the weights, so a small model can run under a tight `ulimit`.
+        self._spare = min(HEADROOM_BYTES, weight_bytes + BUFFER_BYTES)
+        self._has_mkl = False
+        self._threads = Threads()
+
+    def compute(self, step: Callable[[], None]) -> None:
+        self._threads.during(step)
 
     def empty(self, shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Tensor]:
-        # A mapping goes back to the system when it is dropped, where malloc would keep it.
         ends = np.cumsum([math.prod(shape) for shape in shapes])
-        memory = mmap.mmap(-1, ends[-1] * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):  # not every system has huge pages, which fill several times faster
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        with suppress(OSError):
-            memory.madvise(WIPE_ON_FORK)
+        memory = map_memory(int(ends[-1]) * np.dtype(dtype).itemsize)
         parts = np.split(np.frombuffer(memory, dtype), ends[:-1])
         return [self._share(part.reshape(shape)) for part, shape in zip(parts, shapes, strict=True)]
 
     def has_room(self, size: int) -> bool:
-        return size + HEADROOM_BYTES <= free_host_bytes()
+        if not self._has_mkl and can_map(MKL_BYTES):
+            one = self.upload(np.ones(1, np.float32))
+            self._has_mkl = bool(one * one)  # which loads it, before the cache takes its room
+        return self._has_mkl and size + HEADROOM_BYTES <= free_host_bytes() and can_map(size + self._spare)
 
     def give_back(self) -> None:
-        pass
+        self._threads.stop()
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor  # all is float32 here, and even an idle `astype` takes time
@@ -187,22 +196,11 @@ class Host(Place):
         first, second = _array(left), _array(right)
         if transpose:
             second = second.swapaxes(-1, -2)
-        return self._share(np.ascontiguousarray(self._product(first, second)))
+        return self._share(multiply(self._threads, first, second))
 
     def grouped_matmul(self, rows: Tensor, stack: Tensor, counts: np.ndarray) -> Tensor:
-        inputs, matrices = _array(rows), _array(stack).reshape(len(counts), -1, stack.shape[1])
-        products, ends = np.empty((len(inputs), matrices.shape[1]), np.float32), np.cumsum(counts)
-        for group in np.flatnonzero(counts):
-            members = slice(ends[group] - counts[group], ends[group])
-            products[members] = self._product(inputs[members], matrices[group].T)
-        return self._share(products)
-
-    def _product(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        if first.ndim == 2 and len(first) <= VECTOR_ROWS:
-            return (second.T @ first[..., None])[..., 0]
-        if first.ndim == 2 and len(first) <= FEW_ROWS and 4 * len(first) * second.shape[1] <= self.tile_bytes:
-            return (second.T @ first.T).T
-        return np.matmul(first, second, order="C")
+        matrices = _array(stack).reshape(len(counts), -1, stack.shape[1])
+        return self._share(multiply_groups(self._threads, _array(rows), matrices, counts))
 
     def _share(self, array: np.ndarray) -> Tensor:
         return self._tensor(array, zero_copy=True)
@@ -212,11 +210,11 @@ def _array(tensor: Any) -> np.ndarray:
     return np.from_dlpack(tensor)
 
 
-def open_place(device: Device, dtype: str, max_memory: int | None = None) -> Place:
+def open_place(device: Device, dtype: str, max_memory: int | None = None, weight_bytes: int = 0) -> Place:
     if device == CPU:
         if dtype != "float32":
             raise ValueError(f"Paddle has no {dtype} arithmetic on the CPU: use dtype='float32'")
-        return Host()
+        return Host(weight_bytes)
     # Paddle launches kernels on its current device, whichever one their inputs are on.
     if (current := paddle.device.get_device()) != str(device):
         raise ValueError(
