@@ -7,6 +7,21 @@ TOOLS = pillow pytest
 CUDA_BINDINGS = cuda-bindings nccl4py nvmath-python
 # The tests that depend on the versions of PyTorch, transformers, PEFT, TRL or Triton.
 VERSIONED = compile config examples frameworks gap lora parity prompts sharded_trainers trl vision weight_shards weights
+PADDLENLP := $(shell sed -n '/^paddlenlp =/,/^[^ ]/s/^  *//p' setup.cfg)
+
+# $(call install_trainer,python,what to install). PaddleNLP and PaddleFormers ask for NumPy 1, which Python 3.13 lacks,
+# and so does their fast_dataindex, which only pretraining uses. They run without it, and on NumPy up to 2.3.
+ifeq ($(shell $(PYTHON) -c 'import sys; print(sys.version_info < (3, 13))'),True)
+install_trainer = $(1) $(INSTALL) $(2)
+else
+TRAINERS = paddlenlp==% paddleformers==%
+PRINT_NEEDS = import sys, importlib.metadata as m; print(*m.requires(sys.argv[1].partition("=")[0]), sep="\n")
+define install_trainer
+$(1) $(INSTALL) --no-deps $(filter $(TRAINERS),$(2))
+$(1) -c '$(PRINT_NEEDS)' $(filter $(TRAINERS),$(2)) | grep -Ev '^(numpy|fast_dataindex)|extra ==' | \
+	$(1) $(INSTALL) --no-warn-conflicts --requirement /dev/stdin 'numpy<2.4' $(filter-out $(TRAINERS),$(2))
+endef
+endif
 
 # Packages are compiled as they are imported. Unless that is kept, every process that a test starts compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -18,7 +33,7 @@ demo: .venv-paddlenlp/ready
 
 # Installs into the environment of $(PYTHON), beside the paddlepaddle-gpu that is already there.
 demo-gpu:
-	$(PYTHON) $(INSTALL) --editable '.[cuda,paddlenlp]' matplotlib
+	$(call install_trainer,$(PYTHON),--editable '.[cuda]' $(PADDLENLP) matplotlib)
 	$(PYTHON) examples/grpo.py
 
 # The last four use a core each. Their environments are built first, because those and the wheel write one egg-info.
@@ -64,13 +79,13 @@ lint: .venv-torch/ready
 # PaddleNLP and transformers 5 need different versions of tokenizers, so they cannot share an environment.
 .venv-paddlenlp/ready: setup.cfg Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable '.[paddlenlp]' $(PADDLE) matplotlib pytest
+	$(call install_trainer,$(@D)/bin/python,--editable . $(PADDLENLP) $(PADDLE) matplotlib pytest)
 	touch $@
 
 # PaddleFormers and PaddleNLP need different versions of aistudio-sdk. The newest pyarrow rejects their NumPy.
 .venv-paddleformers/ready: setup.cfg Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable . $(PADDLE) paddleformers==1.2.0 pyarrow==24.0.0 pytest
+	$(call install_trainer,$(@D)/bin/python,--editable . $(PADDLE) paddleformers==1.2.0 pyarrow==24.0.0 pytest)
 	touch $@
 
 # Triton goes in last, because PyTorch's CUDA builds pin a version of their own.
