@@ -4,15 +4,17 @@ With `--device`, the tests that take a place run on that device alone, through P
 `-m gpu` runs in many processes, because most of its time goes into compiling kernels.
 """
 
-import fcntl
+import gc
 import importlib.util
 import os
 import re
 import shutil
 import tempfile
+from contextlib import nullcontext
 
 import gcu_plugin
 import pytest
+import shared_gpu
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
 if not HAS_GPU:
@@ -36,9 +38,11 @@ def pytest_cmdline_main(config):
     if HAS_GPU and config.option.markexpr == "gpu" and config.pluginmanager.hasplugin("xdist"):
         if hasattr(config, "workerinput"):
             config.option.loadgroup = True  # a worker takes this from the command line alone
+            shared_gpu.compile_each_kernel_once()
         elif config.option.numprocesses is None:
             config.option.numprocesses = min(len(os.sched_getaffinity(0)), _MOST_GPU_WORKERS)
-            config.option.dist, os.environ["OMP_NUM_THREADS"] = "loadgroup", "1"
+            config.option.dist = "loadgroup"
+            shared_gpu.prepare(config)
     return (yield)
 
 
@@ -84,13 +88,24 @@ def pytest_runtest_setup(item):
         pytest.skip("no GPU")
 
 
+def _turn_on_the_gpu(config, exclusive):
+    return (
+        shared_gpu.lock("gpu", exclusive)
+        if shared_gpu.is_shared() and hasattr(config, "workerinput")
+        else nullcontext()
+    )
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    if not (HAS_GPU and hasattr(item.config, "workerinput")):
+    with _turn_on_the_gpu(item.config, exclusive=bool(item.get_closest_marker("whole_gpu"))):
         return (yield)
-    with open(__file__) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX if item.get_closest_marker("whole_gpu") else fcntl.LOCK_SH)
-        return (yield)
+
+
+def pytest_sessionfinish(session):
+    """Engines that are garbage free their memory now, not during another worker's measurement."""
+    with _turn_on_the_gpu(session.config, exclusive=False):
+        gc.collect()
 
 
 def _options(place, monkeypatch):

@@ -6,6 +6,7 @@ import sys
 from unittest import mock
 
 import numpy as np
+import shared_gpu
 import torch
 import torch.distributed as dist
 from checks import assert_on_policy, logprob_errors, random_prompts
@@ -113,6 +114,7 @@ def on_real_deep_ep():
 
 
 if __name__ == "__main__":
+    shared_gpu.compile_each_kernel_once()
     dist.init_process_group("gloo")
     globals()[sys.argv[1]]()
     dist.destroy_process_group()

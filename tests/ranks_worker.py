@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import shared_gpu
 from checks import logprob_errors, random_prompts, tokens
 from layouts import per_expert
 from safetensors.numpy import load_file
@@ -388,6 +389,7 @@ def a_frozen_rank(me):
 
 
 def main():
+    shared_gpu.compile_each_kernel_once()
     me = Rank(Path(sys.argv[1]))
     for name in me.plan["scenarios"]:
         try:

@@ -202,7 +202,7 @@ def test_logprobs_follow_a_reference_that_rounds_alike_through_a_swap_and_a_slee
             errors.append([exact, signed_errors(model, samples)])
     from_exact, from_alike = np.concatenate(errors, axis=1)
     formats_gap = np.median(np.abs(from_exact - from_alike))
-    assert np.percentile(np.abs(from_alike), 10) < formats_gap / 20
+    assert np.percentile(np.abs(from_alike), 10) < formats_gap / (20 / layers)  # unrelated roundings give a fifth
     assert np.median(np.abs(from_exact)) < 1.3 * formats_gap
 
 

@@ -20,7 +20,9 @@ ROUTED = SamplingParams(return_routing=True)
 
 
 def build(config=MOE, **options):
-    return RolloutEngine(config, device="cpu", tokenizer=Tokenizer(models.WordLevel({"a": 0}, "a")), **options)
+    return RolloutEngine(
+        config, device="cpu", tokenizer=Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 2}, "a")), **options
+    )
 
 
 def submit(prompts=((5,),), params=None, config=MOE, **arguments):

@@ -31,7 +31,8 @@ LAUNCHES = {
     "torch-4": ("torch", 4, [*MATCHING, "sessions", *SUBGROUPS, *ERRORS, "a_killed_rank"], CPU),
     "gpu-2": ("torch", 2, [*MATCHING, "images", "fp8"], GPU),
     "gpu-2-phases": ("torch", 2, [*PHASES, *SHARDS, *ERRORS, "a_killed_rank"], GPU),
-    "gpu-4": ("torch", 4, [*MATCHING, *PHASES, "replicas"], GPU),
+    "gpu-4": ("torch", 4, MATCHING, GPU),
+    "gpu-4-phases": ("torch", 4, [*PHASES, "replicas"], GPU),
 }
 NEEDS_PADDLE = pytest.mark.skipif(not importlib.util.find_spec("paddle"), reason="no Paddle")
 
