@@ -6,7 +6,8 @@ PADDLE = paddlepaddle==3.3.1
 TOOLS = pillow pytest
 CUDA_BINDINGS = cuda-bindings nccl4py nvmath-python
 # The tests that depend on the versions of PyTorch, transformers, PEFT, TRL or Triton.
-VERSIONED = compile config examples frameworks gap lora parity prompts sharded_trainers trl vision weight_shards weights
+VERSIONED = compile config examples frameworks gap live_model lora parity prompts saved_models sharded_trainers trl \
+	vision weight_shards weights
 PADDLENLP := $(shell sed -n '/^paddlenlp =/,/^[^ ]/s/^  *//p' setup.cfg)
 
 # $(call install_trainer,python,what to install). PaddleNLP and PaddleFormers ask for NumPy 1, which Python 3.13 lacks,
@@ -26,7 +27,8 @@ endif
 # Packages are compiled as they are imported. Unless that is kept, every process that a test starts compiles them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo demo-gpu test test-torch test-newest test-plugin test-paddlenlp test-paddleformers test-wheel conformance lint
+.PHONY: demo demo-gpu install-paddlenlp conformance lint
+.PHONY: test test-torch test-newest test-plugin test-paddlenlp test-paddleformers test-wheel
 
 demo: .venv-paddlenlp/ready
 	.venv-paddlenlp/bin/python examples/grpo.py
@@ -35,6 +37,9 @@ demo: .venv-paddlenlp/ready
 demo-gpu:
 	$(call install_trainer,$(PYTHON),--editable '.[cuda]' $(PADDLENLP) matplotlib)
 	$(PYTHON) examples/grpo.py
+
+install-paddlenlp:
+	$(call install_trainer,$(PYTHON),$(PADDLENLP))
 
 # The last four use a core each. Their environments are built first, because those and the wheel write one egg-info.
 test: test-torch test-newest .venv-paddlenlp/ready .venv-paddleformers/ready
