@@ -1,6 +1,7 @@
 """How the CPU's matrix products are shared among threads. benchmarks/cpu_contention.py times it."""
 
 import threading
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -81,6 +82,15 @@ def test_a_piece_that_a_helper_has_begun_is_waited_for_and_its_error_raised():
 
     with pytest.raises(MemoryError):
         team.share(multiply, [(), ()], 2)
+    team.stop()
+
+
+def test_a_helper_keeps_nothing_of_a_finished_product():
+    """Or it would free Paddle's tensors as the interpreter exits, which aborts the process."""
+    both, team, operand = threading.Barrier(2, timeout=30), Threads(), np.ones(1)
+    team.share(lambda _: both.wait(), [(operand,), (operand,)], 2)
+    operand = weakref.ref(operand)
+    assert operand() is None
     team.stop()
 
 

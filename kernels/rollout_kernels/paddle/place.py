@@ -25,6 +25,7 @@ from rollout_kernels.paddle.threads import Threads
 HEADROOM_BYTES = 1 << 30  # left free for a step's activations
 # Address space that is taken at first use: by OpenBLAS's buffers and malloc's arenas, and by Paddle's MKL.
 BUFFER_BYTES, MKL_BYTES = 96 << 20, 160 << 20
+FEW_VALUES = 8192  # up to here, copying a tensor is quicker than sharing it
 XPU_VISIBILITY = ("XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")  # in the launcher's order
 
 
@@ -176,7 +177,11 @@ class Host(Place):
         ends = np.cumsum([math.prod(shape) for shape in shapes])
         memory = map_memory(int(ends[-1]) * np.dtype(dtype).itemsize)
         parts = np.split(np.frombuffer(memory, dtype), ends[:-1])
-        return [self._share(part.reshape(shape)) for part, shape in zip(parts, shapes, strict=True)]
+        arrays = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+        tensors = [self._share(array) for array in arrays]
+        for tensor, array in zip(tensors, arrays, strict=True):
+            tensor.shared_array = array
+        return tensors
 
     def has_room(self, size: int) -> bool:
         if not self._has_mkl and can_map(MKL_BYTES):
@@ -207,7 +212,10 @@ class Host(Place):
 
 
 def _array(tensor: Any) -> np.ndarray:
-    return np.from_dlpack(tensor)
+    """To read. DLPack takes several microseconds, and a step needs hundreds of these."""
+    if (array := getattr(tensor, "shared_array", None)) is not None:
+        return array
+    return tensor.numpy() if math.prod(tensor.shape) <= FEW_VALUES else np.from_dlpack(tensor)
 
 
 def open_place(device: Device, dtype: str, max_memory: int | None = None, weight_bytes: int = 0) -> Place:

@@ -1,5 +1,6 @@
 """The host's matrix products, by NumPy, in pieces that threads share."""
 
+import functools
 import math
 
 import numpy as np
@@ -11,7 +12,8 @@ FEW_ROWS = 32  # up to here, OpenBLAS is quicker with the weights on the left, i
 BLOCK = 32  # outputs whose weights stay in the cache from one row's product to the next
 PIECE_BYTES = 1 << 18  # of a result that is cheap to transpose
 READ_ROWS = 8  # reading a weight from memory takes about as long as multiplying this many rows by it
-HANDOFF = 1 << 20  # multiplications that take about as long as giving another thread a piece
+HANDOFF = 1 << 19  # multiplications that take about as long as giving another thread a piece
+LEAD = 1 << 20  # and as that thread takes to wake. The caller's piece is larger by this, so it seldom has to sleep.
 
 
 def multiply(threads: Threads, first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -54,13 +56,16 @@ def _pieces(first: np.ndarray, second: np.ndarray, out: np.ndarray, count: int) 
         return [(first[part], second, out[part]) for part in _cut(rows, count, BLOCK)]
     if rows <= FEW_ROWS:
         count *= 1 + out.nbytes // (count * PIECE_BYTES)
-    return [(first, second[:, part], out[:, part]) for part in _cut(width, count, BLOCK)]
+    lead = LEAD // (len(second) * (rows + READ_ROWS))
+    return [(first, second[:, part], out[:, part]) for part in _cut(width, count, BLOCK, lead)]
 
 
-def _cut(size: int, count: int, unit: int) -> list[slice]:
-    """At most `count` slices, which begin at multiples of `unit`."""
-    step = unit * math.ceil(size / (unit * count))
-    return [slice(start, start + step) for start in range(0, size, step)]
+@functools.lru_cache(256)
+def _cut(size: int, count: int, unit: int, lead: int = 0) -> list[slice]:
+    """At most `count` slices, which begin at multiples of `unit`. The first is longer by about `lead`."""
+    lead = min(lead, size // 2) // unit * unit
+    step = unit * math.ceil((size - lead) / (unit * count))
+    return [slice(start if start > lead else 0, start + step) for start in range(lead, size, step)]
 
 
 def _product(first: np.ndarray, second: np.ndarray, out: np.ndarray) -> None:

@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -130,10 +131,15 @@ class Threads:
 def _help(jobs: SimpleQueue[Job | None]) -> None:
     with np.errstate(all="ignore"):  # results report non-finite values
         for job in iter(jobs.get, None):
-            for piece in job.pieces:
-                try:
-                    job.multiply(*piece)
-                    job.outcomes.put(None)
-                except Exception as error:
-                    job.outcomes.put(error)
+            # No variable keeps a piece: a daemon thread that frees a Paddle tensor at exit aborts the process.
+            for outcome in map(_attempt, repeat(job.multiply), job.pieces):
+                job.outcomes.put(outcome)
     jobs.put(None)  # for the next helper
+
+
+def _attempt(multiply: Multiply, piece: Operands) -> Exception | None:
+    try:
+        multiply(*piece)
+    except Exception as error:
+        return error
+    return None
