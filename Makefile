@@ -6,8 +6,7 @@ PADDLE = paddlepaddle==3.3.1
 TOOLS = pillow pytest
 CUDA_BINDINGS = cuda-bindings nccl4py nvmath-python
 # The tests that depend on the versions of PyTorch, transformers, PEFT, TRL or Triton.
-VERSIONED = compile config examples frameworks gap live_model lora parity prompts saved_models sharded_trainers trl \
-	vision weight_shards weights
+VERSIONED = examples inputs/test_prompts.py kernels/cuda/test_compile.py kernels/frameworks models trainers weights
 PADDLENLP := $(shell sed -n '/^paddlenlp =/,/^[^ ]/s/^  *//p' setup.cfg)
 
 # $(call install_trainer,python,what to install). PaddleNLP and PaddleFormers ask for NumPy 1, which Python 3.13 lacks,
@@ -51,7 +50,7 @@ test-torch: .venv-torch/ready
 # Less the slow tests on Triton's interpreter, which no user runs.
 test-newest: .venv-newest/ready
 	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest -q --numprocesses 2 --dist loadfile --durations 10 \
-		-k 'not host' $(VERSIONED:%=tests/test_%.py)
+		-k 'not host' $(VERSIONED:%=tests/%)
 
 # The conformance suite on a stand-in for two GCUs, less its slowest tests and most of those of the host's logic.
 test-plugin: .venv-torch/ready
@@ -65,7 +64,7 @@ conformance: .venv-conformance/ready
 		$(PYTHON) -m pytest -q --device "$(or $(DEVICE),$(error set DEVICE, as in xpu:0))"
 
 test-paddlenlp test-paddleformers: test-%: .venv-%/ready
-	.venv-$*/bin/python -m pytest -q tests/$*
+	.venv-$*/bin/python -m pytest -q tests/trainers/$*
 
 # The environment holds only what the wheel asks for, so a missing dependency shows.
 test-wheel: .venv-wheel/ready
@@ -73,7 +72,7 @@ test-wheel: .venv-wheel/ready
 	.venv-wheel/bin/python -m pip wheel --quiet --no-deps --wheel-dir dist .
 	.venv-wheel/bin/python -m pip uninstall --quiet --yes rollout
 	.venv-wheel/bin/python $(INSTALL) "$$(echo dist/*.whl)[paddle]" $(PADDLE)
-	cd / && "$(CURDIR)/.venv-wheel/bin/python" -I "$(CURDIR)/tests/check_wheel.py"
+	cd / && "$(CURDIR)/.venv-wheel/bin/python" -I "$(CURDIR)/tests/support/check_wheel.py"
 	cd / && "$(CURDIR)/.venv-wheel/bin/rollout-bench" small --device cpu --repeats 1
 
 lint: .venv-torch/ready

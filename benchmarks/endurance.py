@@ -71,10 +71,10 @@ def roll_out(engine: RolloutEngine, rng: np.random.Generator, scale: int, unfini
 
 def audit_pages(engine: RolloutEngine) -> None:
     """Every page is free, cached or in use, and only one of these."""
-    pool, seats = engine._scheduler._pool, engine._scheduler._seats
+    pool, request_slots = engine._scheduler._pool, engine._scheduler._builder
     cached = [*pool._idle, *(page for parked in pool._parked.values() for page in parked.pages)]
-    prompts = {page for job in seats.jobs.values() for page in job.group.pages}
-    own = {page for seat in seats.jobs for page in seats.own_pages(seat)}
+    prompts = {page for sequence in request_slots.sequences.values() for page in sequence.group.pages}
+    own = {page for request_slot in request_slots.sequences for page in request_slots.own_pages(request_slot)}
     if sorted([*pool._free, *cached, *prompts, *own]) != list(range(pool.capacity)):
         raise SystemExit(f"{len(pool._free)} + {len(cached)} + {len(prompts) + len(own)} pages, not {pool.capacity}")
 

@@ -17,8 +17,8 @@ from tokenizers import Tokenizer, models
 from rollout import RolloutEngine, Sample, SamplingParams
 from rollout.placement import Placement
 from rollout_examples.benchmark import random_weights, shape
-from rollout_kernels.backend import Limits, Memory
-from rollout_kernels.batch import Batch, Drawn
+from rollout_kernels.interface.backend import Limits, Memory
+from rollout_kernels.interface.batch import Batch, SamplerOutput
 
 VOCABULARY = 32000
 CONFIG = shape("llama", 1, 8, 8, 1, 1, 8, VOCABULARY, tied=True) | {"max_position_embeddings": 2**17}
@@ -28,14 +28,14 @@ Work = Callable[[], Any]
 
 
 class IdleBackend:
-    exchange, memory, limits = None, Memory, Limits(seats=512, prefill_tokens=8192, lag=2, page_bytes=2**20)
+    exchange, memory, limits = None, Memory, Limits(request_slots=512, prefill_tokens=8192, lag=2, page_bytes=2**20)
 
     def grow_cache(self, pages: int) -> int:
         return pages
 
-    def run(self, batch: Batch) -> Callable[[], Drawn | None]:
+    def run(self, batch: Batch) -> Callable[[], SamplerOutput | None]:
         zeros = np.zeros(len(batch.token_ids), np.float32)
-        return lambda: Drawn(batch.positions % 200, zeros, zeros) if batch.sampling else None
+        return lambda: SamplerOutput(batch.positions % 200, zeros, zeros) if batch.sampling else None
 
     def __getattr__(self, name: str) -> Callable[..., list[Any]]:
         return lambda *_, **__: []

@@ -9,10 +9,10 @@ import torch
 
 from rollout import RolloutEngine, SamplingParams
 from rollout_examples.benchmark import SHAPES, random_weights
-from rollout_kernels.batch import PAGE_SIZE
 from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.runtime import Launch
 from rollout_kernels.cuda.tuning import BUCKETS
+from rollout_kernels.interface.batch import PAGE_SIZE
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024}
 CASES = [(128, 1, 4096), (256, 1, 2048), (32, 1, 16384), (32, 8, 4096)]  # prompts, samples of each, mean length
@@ -38,16 +38,18 @@ def limits() -> tuple[float, float]:
 
 def attention_seconds(engine: Any, lengths: np.ndarray, n: int) -> float:
     """Of the attention kernels alone, on the first decode step's batch."""
-    rng, gpu = np.random.default_rng(0), engine._backend._gpu
+    rng, runner = np.random.default_rng(0), engine._backend._runner
     with engine.session() as session:
         session.submit([rng.integers(0, 1024, length) for length in lengths], SamplingParams(n=n, ignore_eos=True))
         session.poll()
         batch = engine._scheduler._running[-1][0]
-    step = StepInputs(gpu.work.inputs, gpu.tuning, BUCKETS[bisect.bisect_left(BUCKETS, n * len(lengths))], True)
-    program = [one for one in gpu.program(step) if isinstance(one, Launch) and "attend" in one.kernel.__name__]
-    with gpu.runtime.active():
-        gpu.runtime.upload(gpu.work.inputs.address, step.pack(batch, gpu.cache.place(batch.cache_slots, PAGE_SIZE), 0))
-        return device_seconds(gpu.runtime.capture(program), torch.cuda.ExternalStream(gpu.runtime.stream))
+    step = StepInputs(runner.work.inputs, runner.tuning, BUCKETS[bisect.bisect_left(BUCKETS, n * len(lengths))], True)
+    program = [one for one in runner.program(step) if isinstance(one, Launch) and "attend" in one.kernel.__name__]
+    with runner.runtime.active():
+        runner.runtime.upload(
+            runner.work.inputs.address, step.pack(batch, runner.cache.place(batch.cache_slots, PAGE_SIZE), 0)
+        )
+        return device_seconds(runner.runtime.capture(program), torch.cuda.ExternalStream(runner.runtime.stream))
 
 
 def main() -> None:

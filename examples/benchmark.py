@@ -25,7 +25,7 @@ from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
 from rollout.weights.targets import targets_of
 from rollout_kernels.frameworks.views import numpy_dtype
-from rollout_kernels.ranks import Ranks
+from rollout_kernels.interface.ranks import Ranks
 
 
 def shape(family: str, *sizes: int, tied: bool) -> dict[str, Any]:
@@ -102,7 +102,7 @@ def random_weights(config: dict[str, Any], device: str, dtype: str) -> dict[str,
     targets = targets_of(decoder)
     shapes: dict[str, tuple[int, ...]] = {}
     for weight in decoder.weights:  # as transformers holds them: experts packed, and nothing else fused
-        names = [weight.name] if decoder.cuts[weight].experts else targets[weight.name].parts
+        names = [weight.name] if decoder.shard_specs[weight].experts else targets[weight.name].parts
         shapes |= {name: targets[name].shape for name in names}
     torch = importlib.import_module("torch") if device != "cpu" and importlib.util.find_spec("torch") else None
     if torch and torch.cuda.is_available():

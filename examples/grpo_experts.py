@@ -29,8 +29,8 @@ def main() -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)
-    mixture = {"num_experts": 4 * ranks, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
-    policy = Qwen3MoeForCausalLM(Qwen3MoeConfig(**CONFIG, **mixture)).to(DEVICE)
+    moe = {"num_experts": 4 * ranks, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
+    policy = Qwen3MoeForCausalLM(Qwen3MoeConfig(**CONFIG, **moe)).to(DEVICE)
     engine = RolloutEngine(policy, dtype=DTYPE, seed=0, expert_parallel=ranks)
     improve(DistributedDataParallel(policy), engine, ECHO, steps, rank)
     if rank == 0:

@@ -10,30 +10,30 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rollout.checks import integer
-from rollout.disaggregation.client import PrefillClient
+from rollout.disaggregation.connector import PrefillClient
 from rollout.disaggregation.prefiller import Prefiller
 from rollout.disaggregation.protocol import Identity, fixed_identity
 from rollout.disaggregation.scheduler import SplitScheduler
 from rollout.disaggregation.server import PrefillServer, Served
 from rollout.errors import DeviceMemoryError, RequestError, RolloutError, WeightsError
 from rollout.guard import Guard, guarded
+from rollout.inputs.requests import Requests
+from rollout.inputs.turns import to_sample
+from rollout.inputs.validation import integer
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
-from rollout.parallel.solo import SLEEP, Duties
+from rollout.parallel.coordinator import SLEEP, EngineHooks
 from rollout.parallel.start import join
+from rollout.parallel.transport import Endpoint, Key, has_keys
 from rollout.placement import place
-from rollout.requests import Requests
 from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
 from rollout.scheduling.scheduler import Scheduler
 from rollout.session import Session
 from rollout.stats import Stats
-from rollout.turns import to_sample
 from rollout.weights.updater import WeightUpdater
-from rollout.wire import Endpoint, Key, has_keys
-from rollout_kernels.backend import Channel, Memory, Peer
-from rollout_kernels.batch import pages_for
+from rollout_kernels.interface.backend import Channel, Memory, Peer
+from rollout_kernels.interface.batch import pages_for
 
 STATE_FORMAT = 1
 
@@ -74,7 +74,7 @@ class RolloutEngine:
             _check_alone("secret_key=, which is for prefill= and serve_prefill,", tensor_parallel, expert_parallel)
         self._endpoint = functools.partial(Endpoint, timeout=timeout, secret_key=secret_key, peer_key=peer_key)
         endpoints = [self._endpoint(address) for address in _addresses(prefill)]
-        self._team = team = join(model, tensor_parallel, expert_parallel, deep_ep, group, timeout)
+        self._coordinator = coordinator = join(model, tensor_parallel, expert_parallel, deep_ep, group, timeout)
         self._stats = Stats()
         self._without_weights: str | None = "none were given yet"
         self._in_phase = self._has_workspace = self._closed = False
@@ -82,13 +82,13 @@ class RolloutEngine:
         self._server: PrefillServer | None = None
         self._guard = Guard()
         me = weakref.proxy(self)  # for its parts, so that dropping the engine frees them at once
-        with team.starting():
+        with coordinator.starting():
             origin = read_model(model, tokenizer, eos_token_ids, vocab_limit)
             config = origin.config
             self._placement = place(origin, device, backend, dtype)
             if max_model_len is None:
                 max_model_len = config.max_positions
-            decoder = Decoder(config, team.ranks, quantization)
+            decoder = Decoder(config, coordinator.ranks, quantization)
             self._requests = requests = Requests(
                 tokenizer=origin.tokenizer,
                 eos_token_ids=origin.eos_token_ids,
@@ -96,7 +96,7 @@ class RolloutEngine:
                 vocab_limit=origin.vocab_limit,
                 max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
                 seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
-                replica=lambda: team.replica,
+                replica=lambda: coordinator.replica,
                 routing=decoder.routing,
                 vision=config.vision,
             )
@@ -105,23 +105,23 @@ class RolloutEngine:
             self._spec = spec = dataclasses.replace(spec, vocab_limit_is_guess=origin.vocab_limit_is_guess)
             if max_memory is not None:
                 max_memory = integer("max_memory", max_memory, RolloutError, 1)
-            self._backend = self._placement.open(spec, max_memory, team.ranks)
+            self._backend = self._placement.open(spec, max_memory, coordinator.ranks)
             self._updater = WeightUpdater(decoder, self._backend)
             self._fixed_identity = functools.cache(functools.partial(fixed_identity, config, spec, self.backend))
             self._clients = [PrefillClient(endpoint, spec, self._transport()) for endpoint in endpoints]
-            parts = self._backend, spec, self._stats, team
+            parts = self._backend, spec, self._stats, coordinator
             self._scheduler = (
                 SplitScheduler(*parts, self._clients, lambda: me._identity()) if endpoints else Scheduler(*parts)
             )
             settings = {"model": config, "backend": self.backend, "dtype": self.dtype, "quantization": quantization}
             settings |= {name: getattr(requests, name) for name in ("vocab_limit", "max_model_len", "eos_token_ids")}
-            duties = Duties(
+            hooks = EngineHooks(
                 wake=lambda: me._wake(),
                 serve=lambda vote: me._scheduler.serve(vote),
                 drain=lambda: me._scheduler.drain(),
                 reset=lambda: me._release(),
             )
-            requests.seed = team.start(duties, settings, requests.seed)
+            requests.seed = coordinator.start(hooks, settings, requests.seed)
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> "RolloutEngine":
@@ -185,15 +185,17 @@ class RolloutEngine:
         from tqdm import tqdm
 
         self._check_weights()
-        session, jobs = self.session(), []
+        session, sequences = self.session(), []
         try:
             with session:
                 session.submit(prompts, params, attention_mask=attention_mask, tags=tags)
-                jobs = list(session._pending)
-                samples = list(tqdm(session, "rollout", len(jobs), leave=False, unit="sample", disable=None))
+                sequences = list(session._pending)
+                samples = list(tqdm(session, "rollout", len(sequences), leave=False, unit="sample", disable=None))
         except BaseException as error:
-            if jobs and not isinstance(error, RequestError):
-                vars(error)["samples"] = Rollouts(to_sample(job, self._requests.tokenizer) for job in jobs)
+            if sequences and not isinstance(error, RequestError):
+                vars(error)["samples"] = Rollouts(
+                    to_sample(sequence, self._requests.tokenizer) for sequence in sequences
+                )
             else:
                 session._uncount()  # or a rank whose own prompts were accepted would be one ahead
             raise
@@ -203,9 +205,9 @@ class RolloutEngine:
     def session(self) -> Session:
         """A context manager in which prompts are submitted at any time. Leaving it drops what is still pending."""
         self._check_open()
-        self._team.meet("the start of a session")
+        self._coordinator.meet("the start of a session")
         advance = functools.partial(self._advance, self._scheduler.step)
-        return Session(self._requests, self._scheduler, self._team, self._guard, advance, self._idle)
+        return Session(self._requests, self._scheduler, self._coordinator, self._guard, advance, self._idle)
 
     @guarded("sleep")
     def sleep(self, keep_weights: bool = False) -> None:
@@ -241,7 +243,7 @@ class RolloutEngine:
         def start() -> None:
             nonlocal server
             self._check_open()
-            _check_alone("serve_prefill", self._team.ranks.tensor.size, self._team.ranks.expert.size)
+            _check_alone("serve_prefill", self._coordinator.ranks.tensor.size, self._coordinator.ranks.expert.size)
             if self._clients:
                 raise RolloutError("an engine that was built with prefill= cannot serve_prefill")
             self._scheduler.suspend()  # the cache is the server's from here on
@@ -273,7 +275,7 @@ class RolloutEngine:
         """Figures for the last phase, which began with `update_weights`, or with generating after `sleep`."""
         self._note_peak()
         figures: dict[str, Any] = self._stats.as_dict()
-        if self._team.ranks.expert.size > 1:
+        if self._coordinator.ranks.expert.size > 1:
             figures |= self._stats.steps()
         if self._backend.exchange:
             figures["expert_exchange"] = self._backend.exchange
@@ -304,18 +306,18 @@ class RolloutEngine:
         self, source: Any, version: int | None, partial: bool, layout: str | None, ignore: Sequence[str]
     ) -> int:
         self._check_open()
-        self._team.meet("update_weights()")
+        self._coordinator.meet("update_weights()")
         start = time.perf_counter()
 
         @functools.cache
         def before_write() -> None:
             self._scheduler.suspend()
             self._backend.acquire_weights()
-            self._team.barrier("checking weights")
+            self._coordinator.barrier("checking weights")
             self._without_weights, self._fingerprint = "the last update failed", None
 
         try:
-            with self._team.all_or_none(runs_callers_code=True):
+            with self._coordinator.all_or_none(runs_callers_code=True):
                 if version is None:
                     version = self.version + 1
                 version = integer("version", version, WeightsError, 0, 2**63 - 1)
@@ -325,7 +327,7 @@ class RolloutEngine:
                     )
                 self._updater.update(source, partial=partial, layout=layout, ignore=ignore, before_write=before_write)
                 before_write()  # other ranks may write even if this one had nothing to
-                self._team.barrier("writing weights")
+                self._coordinator.barrier("writing weights")
         except BaseException:
             if self._without_weights and self.memory().weights:
                 self._release()
@@ -338,9 +340,9 @@ class RolloutEngine:
 
     def _sleep(self, keep_weights: bool) -> None:
         start = time.perf_counter()
-        with self._team.unwinding(SLEEP):
+        with self._coordinator.unwinding(SLEEP):
             try:
-                keep_weights = self._team.unanimous(keep_weights)
+                keep_weights = self._coordinator.unanimous(keep_weights)
                 self._scheduler.suspend()
             finally:
                 if not keep_weights:
@@ -362,14 +364,14 @@ class RolloutEngine:
                     client.close()
                 self._backend.close()
             finally:
-                self._team.close()
+                self._coordinator.close()
 
     def _advance(self, step: Callable[[], None]) -> None:
         self._check_weights()
         try:
-            with self._team.all_or_none():
+            with self._coordinator.all_or_none():
                 if not self._has_workspace:
-                    self._team.wake(self._wake)
+                    self._coordinator.wake(self._wake)
                 step()
         except DeviceMemoryError:
             if self._in_phase:  # several ranks have already released, together
@@ -377,15 +379,15 @@ class RolloutEngine:
             raise
 
     def _idle(self) -> None:
-        if self._team.ranks.expert.size > 1 and not self._without_weights:
-            self._advance(self._team.idle)
+        if self._coordinator.ranks.expert.size > 1 and not self._without_weights:
+            self._advance(self._coordinator.idle)
 
     def _wake(self) -> None:
         if not self._in_phase:
             self._stats.reset()
             self._in_phase = True
         self._backend.acquire_workspace()
-        self._team.barrier("taking the workspace")
+        self._coordinator.barrier("taking the workspace")
         self._backend.connect()
         self._has_workspace = True
 

@@ -1,15 +1,12 @@
 """The errors that the engine raises."""
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from rollout.results import Rollouts
+from typing import Any
 
 
 class RolloutError(Exception):
     """The base of all of them. Raised itself for a model or an option that the engine cannot run."""
 
-    samples: "Rollouts | None" = None  # if `generate` had queued them: the call's, finished or not
+    samples: Any = None  # the call's `Rollouts`, if `generate` had queued them: finished or not
 
 
 class WeightsError(RolloutError):

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from rollout.errors import RolloutError
 from rollout.models.origin import Origin
-from rollout_kernels.backend import Backend
-from rollout_kernels.device import CPU, Device, parse_device
 from rollout_kernels.frameworks import imported_frameworks
-from rollout_kernels.model import ModelSpec
-from rollout_kernels.ranks import Ranks
+from rollout_kernels.interface.backend import Backend
+from rollout_kernels.interface.device import CPU, Device, parse_device
+from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.ranks import Ranks
 
 BACKENDS = {"cuda": "CudaBackend", "paddle": "PaddleBackend"}
 DTYPES = ("bfloat16", "float16", "float32")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rollout.checks import integer, is_list, listed, number, scalar
 from rollout.errors import RequestError
-from rollout.limits import LARGEST_SIZE, LONGEST_CONTEXT, LONGEST_STOP_STRING, MOST_SAMPLES, MOST_STOP_STRINGS
+from rollout.inputs.limits import LARGEST_SIZE, LONGEST_CONTEXT, LONGEST_STOP_STRING, MOST_SAMPLES, MOST_STOP_STRINGS
+from rollout.inputs.validation import integer, is_list, listed, number, scalar
 
 # Beyond these, logits / temperature leaves float32's useful range; 0 is the way to ask for the likeliest token.
 LOWEST_TEMPERATURE, HIGHEST_TEMPERATURE = 1e-6, 1e30

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import asdict, dataclass, fields
 
-from rollout_kernels.batch import Vote
+from rollout_kernels.interface.batch import Vote
 
 # By whether any of the ranks that share experts is decoding, and whether any is prefilling.
 STEP_KINDS = {(True, False): "decode_only_steps", (True, True): "mixed_steps", (False, True): "prefill_only_steps"}

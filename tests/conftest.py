@@ -11,11 +11,14 @@ import re
 import shutil
 import tempfile
 from contextlib import nullcontext
+from pathlib import Path
 
 import gcu_plugin
 import pytest
 import shared_gpu
 
+SUPPORT = Path(__file__).with_name("support")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")]))  # for scripts
 HAS_GPU = shutil.which("nvidia-smi") is not None
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
@@ -122,9 +125,9 @@ def _options(place, monkeypatch):
     if place == "host":
         import host_runtime
 
-        from rollout_kernels.cuda import driver, memory
+        from rollout_kernels.cuda.runtime import driver, memory
 
-        monkeypatch.setattr(driver, "describe", lambda ordinal: host_runtime.CHIP)
+        monkeypatch.setattr(driver, "describe", lambda ordinal: host_runtime.PROPERTIES)
         monkeypatch.setattr(driver, "DriverRuntime", host_runtime.HostRuntime)
         monkeypatch.setattr(memory, "SLAB_BYTES", 1 << 20)
     return {"device": "cpu"} if place == "paddle" else {"device": "gpu:0"}
@@ -150,3 +153,15 @@ def accelerator(request, monkeypatch):
 @pytest.fixture(params=[_HOST, _GPU])
 def cuda(request, monkeypatch):
     return _options(request.param, monkeypatch)
+
+
+@pytest.fixture
+def fp8(cuda, monkeypatch):
+    import host_runtime
+
+    monkeypatch.setattr(
+        host_runtime,
+        "PROPERTIES",
+        host_runtime.PROPERTIES._replace(capability=89, multiprocessors=8, has_blockwise_blas=True),
+    )
+    return cuda | {"quantization": "fp8", "dtype": "float16", "seed": 0}

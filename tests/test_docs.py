@@ -19,7 +19,7 @@ from tiny_vision import processed, vision_errors, vision_model
 
 import rollout
 from rollout import RolloutEngine, SamplingParams, placement
-from rollout_kernels.device import Device
+from rollout_kernels.interface.device import Device
 
 ADDRESS = "tcp://127.0.0.1:5555"
 PROMPTS = [[5, 6, 7], [8, 9]]
@@ -135,14 +135,14 @@ def test_disaggregation(names, checkpoint, elsewhere, request):
 def test_fp8(cuda, monkeypatch):
     import host_runtime
 
-    monkeypatch.setattr(host_runtime, "CHIP", host_runtime.CHIP._replace(capability=89))
+    monkeypatch.setattr(host_runtime, "PROPERTIES", host_runtime.PROPERTIES._replace(capability=89))
     monkeypatch.setattr(placement, "_device", lambda *_: Device("gpu"))
     names = assumed_names(tiny_model("qwen3", num_hidden_layers=1).half()) | {"loader": [PROMPTS]}
     assert run_samples("fp8.md", names)["engine"].backend == "cuda"
 
 
 def test_vision(names):
-    """tests/test_vision.py has the real processor."""
+    """tests/models/test_vision.py has the real processor."""
     policy, prompt = vision_model(text={"max_position_embeddings": 16}), processed(1, (2, 4), 1)
     names |= {"policy": policy, "engine": RolloutEngine(policy), "processor": lambda **inputs: prompt}
     names = run_samples("vision.md", names | {"texts": ["a"], "images": [None]})

@@ -1,6 +1,7 @@
 """Imports point one way: examples, trainers' adapters, the engine, the kernels."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -16,10 +17,10 @@ TRAINERS = {"paddlenlp", "paddleformers", "peft", "torch", "transformers", "trl"
 FORBIDDEN = {
     "trainers_integration/*.py": {"rollout_examples", "rollout_kernels.paddle"} | CUDA,
     "rollout/**/*.py": {"rollout_trainers", "rollout_examples"} | CUDA | PADDLE | TRAINERS,
-    "kernels/rollout_kernels/*.py": ENGINE_AND_ABOVE | CUDA | PADDLE | TRAINERS,
+    "kernels/rollout_kernels/interface/*.py": ENGINE_AND_ABOVE | CUDA | PADDLE | TRAINERS,
     "kernels/rollout_kernels/cuda/**/*.py": ENGINE_AND_ABOVE | PADDLE | TRAINERS,
-    "kernels/rollout_kernels/paddle/*.py": ENGINE_AND_ABOVE | CUDA | TRAINERS,
-    "kernels/rollout_kernels/frameworks/*.py": ENGINE_AND_ABOVE | CUDA | {"rollout_kernels.paddle"},
+    "kernels/rollout_kernels/paddle/**/*.py": ENGINE_AND_ABOVE | CUDA | TRAINERS,
+    "kernels/rollout_kernels/frameworks/**/*.py": ENGINE_AND_ABOVE | CUDA | {"rollout_kernels.paddle"},
 }
 
 
@@ -43,6 +44,20 @@ def test_a_layer_imports_nothing_from_above_or_beside_it(pattern):
     prefixes = tuple(f"{package}." for package in FORBIDDEN[pattern])
     assert imports
     assert [(file, name) for file, name in imports if f"{name}.".startswith(prefixes)] == []
+
+
+def test_there_is_no_circle_of_imports():
+    """Not even of those that are only for annotations, or inside functions."""
+    files = {
+        ".".join(file.relative_to(folder).with_suffix("").parts).removesuffix(".__init__"): file
+        for folder, package in ((ROOT, "rollout"), (ROOT / "kernels", "rollout_kernels"))
+        for file in (folder / package).rglob("*.py")
+    }
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imported_names(file)}
+        for module, file in files.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_importing_rollout_loads_no_framework_and_nothing_slow():

@@ -15,7 +15,7 @@ from rollout import RolloutEngine, SamplingParams, WeightsError
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 PROMPTS, PARAMS = random_prompts([18, 2]), SamplingParams(n=2, max_tokens=[1, 2], ignore_eos=True, seed=0)
-DRIVER_FILES = r"cuda/(backend|driver|memory)\.py"
+DRIVER_FILES = r"cuda/(backend|runner|runtime/driver|runtime/memory)\.py"
 
 
 class Trial:
@@ -88,9 +88,9 @@ def test_an_interrupt_leaves_nothing_with_the_driver(fake):
 
 def capture_anew(trial):
     """The driver is first used, and graphs are captured, in an engine's first phase only."""
-    gpu = trial.engine._backend._gpu
-    with gpu.runtime.active():
-        gpu.runtime.capture([gpu._scatter_pages(1)])
+    runner = trial.engine._backend._runner
+    with runner.runtime.active():
+        runner.runtime.capture([runner._scatter_pages(1)])
 
 
 def assert_captures_survive(trial):

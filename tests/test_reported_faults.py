@@ -18,12 +18,12 @@ MODEL, OTHER = (tiny_model("llama", seed, num_hidden_layers=1) for seed in range
 @pytest.fixture(params=["float32", "float16", "bfloat16", "fp8"])
 def stored(request, cuda, monkeypatch):
     """Options for each way to store the trainer's float32 weights, and the cache. New memory is all NaN."""
-    from rollout_kernels.cuda import driver
+    from rollout_kernels.cuda.runtime import driver
 
     if driver.DriverRuntime.__name__ == "HostRuntime":
         import host_runtime
 
-        monkeypatch.setattr(host_runtime, "CHIP", host_runtime.CHIP._replace(capability=89))
+        monkeypatch.setattr(host_runtime, "PROPERTIES", host_runtime.PROPERTIES._replace(capability=89))
         if request.param == "bfloat16":
             pytest.skip("Triton's interpreter cannot multiply bfloat16")
     else:
@@ -53,14 +53,15 @@ def test_sleep_loses_nothing_that_an_update_does_not_bring_back(stored):
 
 
 def test_graphs_from_before_an_update_agree_with_eager_steps_of_a_new_engine(stored, monkeypatch):
-    from rollout_kernels.cuda import backend, driver
+    from rollout_kernels.cuda import backend
+    from rollout_kernels.cuda.runtime import driver
 
     def counting(runtime, program, capture=driver.DriverRuntime.capture):
         replay = capture(runtime, program)
         return lambda: replays.append(replay())
 
-    def traced_anew(gpu, graphs=backend.Gpu._graphs.func):
-        return [(step, None) for step, _ in graphs(gpu)]
+    def traced_anew(runner, graphs=backend.ModelRunner._graphs.func):
+        return [(step, None) for step, _ in graphs(runner)]
 
     def refuse(*_):
         raise AssertionError("only the graphs from before the update may decode")
@@ -70,11 +71,11 @@ def test_graphs_from_before_an_update_agree_with_eager_steps_of_a_new_engine(sto
 
     replays, engine = [], RolloutEngine(MODEL, **stored)
     monkeypatch.setattr(driver.DriverRuntime, "capture", counting)
-    old, program = answer(engine, MODEL), engine._backend._gpu.program
-    engine._backend._gpu.program = prefill_only
+    old, program = answer(engine, MODEL), engine._backend._runner.program
+    engine._backend._runner.program = prefill_only
     replayed = answer(engine, OTHER)
     assert len(replays) == 2 * GREEDY.max_tokens
-    monkeypatch.setattr(backend.Gpu, "_graphs", property(functools.cache(traced_anew)))
+    monkeypatch.setattr(backend.ModelRunner, "_graphs", property(functools.cache(traced_anew)))
     assert old != replayed == answer(RolloutEngine(OTHER, **stored), OTHER)
     assert len(replays) == 2 * GREEDY.max_tokens
 
@@ -82,7 +83,7 @@ def test_graphs_from_before_an_update_agree_with_eager_steps_of_a_new_engine(sto
 @pytest.mark.parametrize("fitting", [0, 1])
 def test_a_wake_that_fails_midway_keeps_nothing_of_what_it_took(cuda, monkeypatch, fitting):
     """The device runs out at the workspace, or at the cache, once the workspace is taken."""
-    from rollout_kernels.cuda import driver
+    from rollout_kernels.cuda.runtime import driver
 
     def map_some(runtime, address, size, map_memory=driver.DriverRuntime.map):
         if len(taken) == fitting:
@@ -108,7 +109,7 @@ def test_a_wake_that_fails_midway_keeps_nothing_of_what_it_took(cuda, monkeypatc
 
 
 def test_an_adapter_on_k_proj_alone_changes_only_that_and_needs_the_other_weights(native):
-    from rollout_kernels.copies import Adapted
+    from rollout_kernels.interface.copies import Adapted
 
     name, changed = "model.layers.0.self_attn.k_proj.weight", tiny_model("llama", num_hidden_layers=1)
     base, rng = MODEL.state_dict()[name].numpy(), np.random.default_rng(0)

@@ -1,13 +1,12 @@
 """An engine among threads, signal handlers and forked workers, and one that is dropped."""
 
 import gc
-import multiprocessing
 import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from checks import assert_on_policy, random_prompts, tokens
+from checks import assert_on_policy, in_a_fork, random_prompts, tokens
 from ranks_launch import free_port
 from tiny import tiny_model
 
@@ -77,14 +76,6 @@ def test_a_serving_engine_takes_no_call_but_close(native):
     assert server.memory().total == 0
 
 
-def in_a_fork(action):
-    process = multiprocessing.get_context("fork").Process(target=action)
-    process.start()
-    process.join(30)
-    process.kill()
-    assert process.exitcode == 0
-
-
 @pytest.mark.parametrize("closes", [False, True])
 def test_a_forked_worker_is_refused_and_harms_nothing(native, closes, capfd):
     def worker():
@@ -107,8 +98,8 @@ def test_a_fork_that_drops_an_engine_leaves_the_driver_alone(monkeypatch):
     import fake_driver
 
     def worker():
-        gpu = weakref.ref(held.pop()._backend._gpu)
-        assert gpu() is None and fake.mapped
+        runner = weakref.ref(held.pop()._backend._runner)
+        assert runner() is None and fake.mapped
 
     fake = fake_driver.install(monkeypatch)
     held = [ready({"device": "gpu:0"})]

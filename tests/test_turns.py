@@ -11,7 +11,7 @@ from tiny import MOE_FAMILIES, reference_logprobs, tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollout import RequestError, RolloutEngine, Rollouts, Sample, SamplingParams
-from rollout.stop_strings import StopCompiler
+from rollout.inputs.stop_strings import StopCompiler
 from rollout_examples import multi_turn
 
 LONG = SamplingParams(n=3, max_tokens=[30, 5, 40], ignore_eos=True)
@@ -172,7 +172,9 @@ def byte_tokenizer():
 def test_a_stop_string_ends_a_turn_at_the_token_that_completes_it(model, native, lag):
     tokenizer, stop = byte_tokenizer(), ("bb", "é", "a b ")
     engine = loaded(model, native, tokenizer=tokenizer)
-    engine._backend.limits = engine._backend.limits._replace(lag=lag, seats=16)  # so that seats are soon reused
+    engine._backend.limits = engine._backend.limits._replace(
+        lag=lag, request_slots=16
+    )  # so that request slots are soon reused
     engine._scheduler.forget_cache()
     free = SamplingParams(n=80, max_tokens=12, temperature=3, seed=0, ignore_eos=True, min_tokens=2)
     samples = engine.generate([[0, 1]], replace(free, stop=stop))

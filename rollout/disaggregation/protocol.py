@@ -1,4 +1,4 @@
-"""What a decode engine and a prefill engine say to each other. After each knock comes one call:
+"""What a decode engine and a prefill engine say to each other. After each connection comes one call:
 
 BEGIN    a phase. Answered by DONE. After the first, both open their channel, which lasts as long as the connection.
 PREFILL  with its prompts, whose arrays follow as raw bytes. For each count that is answered, that many more of the
@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.errors import WeightsError
-from rollout.images import KINDS, PIXEL_KEYS, PromptImages, read_images
+from rollout.inputs.images import KINDS, PIXEL_KEYS, PromptImages, read_images
 from rollout.models.config import ModelConfig
 from rollout.models.vision import Vision
-from rollout.wire import Link
-from rollout_kernels.batch import PAGE_SIZE, Ints, pages_for
-from rollout_kernels.model import ModelSpec
+from rollout.parallel.transport import Link
+from rollout_kernels.interface.batch import PAGE_SIZE, Ints, pages_for
+from rollout_kernels.interface.model import ModelSpec
 
 FORMAT = 1
 BEGIN, PREFILL, SLEEP, DONE = "begin", "prefill", "sleep", "done"
@@ -28,7 +28,7 @@ MOST_PROMPTS = 512  # in one call
 Identity = dict[str, str]  # all that the bytes of a prompt's pages depend on
 
 
-class Prompt(NamedTuple):
+class PrefillRequest(NamedTuple):
     ids: Ints  # all but the last are prefilled
     held_pages: int  # the decode engine has the first ones already
     routed: bool
@@ -64,7 +64,7 @@ def check_identity(ours: Identity, theirs: dict[str, Any]) -> None:
             )
 
 
-def send_prompts(link: Link, call: dict[str, Any], prompts: list[Prompt]) -> None:
+def send_prompts(link: Link, call: dict[str, Any], prompts: list[PrefillRequest]) -> None:
     """Each lists its arrays by name, dtype and shape, in the order in which they follow."""
     listed = []
     arrays: list[np.ndarray] = []
@@ -74,19 +74,19 @@ def send_prompts(link: Link, call: dict[str, Any], prompts: list[Prompt]) -> Non
         outline = [[name, array.dtype.name, array.shape] for name, array in own.items()]
         listed.append({"held_pages": held, "routed": routed, "arrays": outline})
         arrays.extend(own.values())
-    link.tell(call | {"prompts": listed})
+    link.send(call | {"prompts": listed})
     for array in arrays:
         link.send_array(array)
 
 
-def read_prompts(link: Link, listed: Any, spec: ModelSpec, vision: Vision | None) -> list[Prompt]:
+def read_prompts(link: Link, listed: Any, spec: ModelSpec, vision: Vision | None) -> list[PrefillRequest]:
     """Nothing that the caller says is trusted."""
     if not isinstance(listed, list) or not 0 < len(listed) <= MOST_PROMPTS:
         raise link.broken(f"{listed!r:.80}, not a list of 1 to {MOST_PROMPTS} prompts")
     return [_read_prompt(link, fields, spec, vision) for fields in listed]
 
 
-def _read_prompt(link: Link, fields: Any, spec: ModelSpec, vision: Vision | None) -> Prompt:
+def _read_prompt(link: Link, fields: Any, spec: ModelSpec, vision: Vision | None) -> PrefillRequest:
     match fields:
         case {"held_pages": held, "routed": bool(routed), "arrays": [["token_ids", "int32", [length]], *more]} if (
             type(held) is type(length) is int
@@ -100,10 +100,10 @@ def _read_prompt(link: Link, fields: Any, spec: ModelSpec, vision: Vision | None
             if ids.min() < 0 or ids.max() >= spec.vocab_size:
                 raise link.broken(f"token ids outside the model's vocabulary of {spec.vocab_size}")
             if vision is None:
-                return Prompt(ids, held, routed, None)
+                return PrefillRequest(ids, held, routed, None)
             most_values = length * max(kind.frames for kind in KINDS) * vision.merge**2 * vision.patch_values
             inputs = dict(_read_array(link, outline, most_values) for outline in more)
-            return Prompt(ids, held, routed, read_images("a prompt", ids, inputs, vision))
+            return PrefillRequest(ids, held, routed, read_images("a prompt", ids, inputs, vision))
     raise link.broken(f"{fields!r:.200}, not a prompt")
 
 

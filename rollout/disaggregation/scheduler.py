@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollout.disaggregation.client import PrefillClient, Routes
-from rollout.disaggregation.protocol import MOST_PROMPTS, Identity, Prompt
+from rollout.disaggregation.connector import PrefillClient, Routes
+from rollout.disaggregation.protocol import MOST_PROMPTS, Identity, PrefillRequest
 from rollout.errors import PeerError, WeightsError
-from rollout.scheduling.jobs import Job
-from rollout.scheduling.scheduler import Lockstep, Scheduler, Uncached
+from rollout.scheduling.scheduler import Scheduler, StepSync, Uncached
+from rollout.scheduling.sequence import Sequence
 from rollout.stats import Stats
-from rollout_kernels.backend import Backend
-from rollout_kernels.batch import PAGE_SIZE, Ints
-from rollout_kernels.model import ModelSpec
+from rollout_kernels.interface.backend import Backend
+from rollout_kernels.interface.batch import PAGE_SIZE, Ints
+from rollout_kernels.interface.model import ModelSpec
 
 STEPS_PER_PREFILL = 32  # decode steps that take about as long as a full prefill step
 
 
-class Order(NamedTuple):
-    """Jobs that have their seats and pages, and wait for what goes in them."""
+class KVTransfer(NamedTuple):
+    """Sequences that have their request slots and pages, and wait for what goes in them."""
 
     due: int  # the step at which they join the others
-    seated: list[Uncached]
+    admitted: list[Uncached]
     pages: list[Ints]  # for each prompt that was sent
     fetch: Future[Routes] | None
 
@@ -42,25 +42,25 @@ class SplitScheduler(Scheduler):
         backend: Backend,
         spec: ModelSpec,
         stats: Stats,
-        lockstep: Lockstep,
+        step_sync: StepSync,
         clients: list[PrefillClient],
         identity: Callable[[], Identity],
     ) -> None:
         self._clients, self._identity = clients, identity
-        super().__init__(backend, spec, stats, lockstep)
+        super().__init__(backend, spec, stats, step_sync)
 
-    def _settle(self, jobs: Collection[Job]) -> None:
+    def _settle(self, sequences: Collection[Sequence]) -> None:
         try:
-            while any(self._seats.jobs[seat] in jobs for seat in self._ordered()):
-                self._start_next_order()
+            while any(self._builder.sequences[request_slot] in sequences for request_slot in self._awaiting_transfer()):
+                self._finish_next_transfer()
         except (PeerError, WeightsError):  # the next step will meet it again
             self._suspend()
-        super()._settle(jobs)
+        super()._settle(sequences)
 
     def _start_afresh(self) -> None:
         for client in self._clients:
             client.cancel()
-        self._orders: deque[Order] = deque()
+        self._transfers: deque[KVTransfer] = deque()
         self._now, self._busy_until = 0, [0] * len(self._clients)  # in steps
         super()._start_afresh()
 
@@ -77,60 +77,62 @@ class SplitScheduler(Scheduler):
             client.begin_phase(self._identity())  # before the cache grows, as a channel needs memory too
             client.store()
         super()._admit()
-        while self._orders and (self._orders[0].due <= self._now or not len(self._seats.decoding)):
-            self._start_next_order()
+        while self._transfers and (self._transfers[0].due <= self._now or not len(self._builder.decoding)):
+            self._finish_next_transfer()
 
-    def _prefill(self, seated: Iterable[Uncached]) -> None:
+    def _prefill(self, admitted: Iterable[Uncached]) -> None:
         together: list[Uncached] = []
         tokens = prompts = 0
-        for uncached in seated:
+        for uncached in admitted:
             if more := len(uncached.prefix.token_ids):
                 if prompts == MOST_PROMPTS or (prompts and tokens + more > self._backend.limits.prefill_tokens):
-                    self._order(together)
+                    self._start_transfer(together)
                     together, tokens, prompts = [], 0, 0
                 tokens, prompts = tokens + more, prompts + 1
             together.append(uncached)
         if together:
-            self._order(together)
+            self._start_transfer(together)
 
-    def _order(self, seated: list[Uncached]) -> None:
+    def _start_transfer(self, admitted: list[Uncached]) -> None:
         prompts, pages = [], []
-        for run, _ in seated:
+        for run, _ in admitted:
             if len(run.token_ids):
-                job, held = self._seats.jobs[run.seat], run.position // PAGE_SIZE
-                prompts.append(Prompt(job.group.prompt_ids, held, job.routes is not None, job.group.images))
-                pages.append(np.array(job.group.pages[held:], np.int32))
+                sequence, held = self._builder.sequences[run.request_slot], run.position // PAGE_SIZE
+                prompts.append(
+                    PrefillRequest(sequence.group.prompt_ids, held, sequence.routes is not None, sequence.group.images)
+                )
+                pages.append(np.array(sequence.group.pages[held:], np.int32))
         due, fetch = self._now, None
         if prompts:
             chosen, tokens = int(np.argmin(self._busy_until)), sum(prompt.wanted_tokens for prompt in prompts)
             steps = -(-tokens * STEPS_PER_PREFILL // self._backend.limits.prefill_tokens)
             due = self._busy_until[chosen] = max(self._busy_until[chosen], self._now) + steps
             fetch = self._clients[chosen].fetch(self._identity(), prompts, np.concatenate(pages))
-        self._orders.append(Order(due, seated, pages, fetch))
+        self._transfers.append(KVTransfer(due, admitted, pages, fetch))
 
-    def _start_next_order(self) -> None:
-        order, start = self._orders[0], time.perf_counter()
-        for pages, routes in zip(order.pages, order.fetch.result() if order.fetch else [], strict=True):
+    def _finish_next_transfer(self) -> None:
+        transfer, start = self._transfers[0], time.perf_counter()
+        for pages, routes in zip(transfer.pages, transfer.fetch.result() if transfer.fetch else [], strict=True):
             if routes is not None:
-                self._seats.note_routes(pages, routes)
+                self._builder.note_routes(pages, routes)
         for client in self._clients:
             client.store()
         waited = time.perf_counter() - start
         self._clock += waited
         self._stats.prefill_seconds += waited
-        self._stats.remote_prefill_tokens += sum(len(run.token_ids) for run, _ in order.seated)
-        self._now = max(self._now, self._orders.popleft().due)
-        self._compute(self._start(uncached).own for uncached in order.seated)
+        self._stats.remote_prefill_tokens += sum(len(run.token_ids) for run, _ in transfer.admitted)
+        self._now = max(self._now, self._transfers.popleft().due)
+        self._compute(self._start(uncached).own for uncached in transfer.admitted)
 
     def _free_pages(self) -> None:
-        if self._orders:
-            self._start_next_order()  # the latest arrivals are the ones to preempt
+        if self._transfers:
+            self._finish_next_transfer()  # the latest arrivals are the ones to preempt
         else:
             super()._free_pages()
 
     def _started(self) -> list[int]:
-        ordered = self._ordered()
-        return [seat for seat in self._seats.jobs if seat not in ordered]
+        awaiting = self._awaiting_transfer()
+        return [request_slot for request_slot in self._builder.sequences if request_slot not in awaiting]
 
-    def _ordered(self) -> set[int]:
-        return {run.seat for order in self._orders for run, _ in order.seated}
+    def _awaiting_transfer(self) -> set[int]:
+        return {run.request_slot for transfer in self._transfers for run, _ in transfer.admitted}

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable
 from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
-from rollout import wire
 from rollout.disaggregation.prefiller import Prefiller
 from rollout.disaggregation.protocol import BEGIN, DONE, FORMAT, PREFILL, SLEEP, Identity, check_identity, read_prompts
 from rollout.errors import PeerError
 from rollout.models.vision import Vision
+from rollout.parallel import transport
 from rollout.weights.transfer import Receiver
-from rollout_kernels.backend import Channel, Peer
-from rollout_kernels.model import ModelSpec
+from rollout_kernels.interface.backend import Channel, Peer
+from rollout_kernels.interface.model import ModelSpec
 
 log = logging.getLogger("rollout")
 
@@ -34,9 +34,9 @@ class Served(NamedTuple):
 
 
 class PrefillServer:
-    def __init__(self, endpoint: wire.Endpoint, engine: Served) -> None:
+    def __init__(self, endpoint: transport.Endpoint, engine: Served) -> None:
         self._engine = engine
-        self._link = wire.Listener(endpoint, "a caller", [wire.PREFILL, wire.WEIGHTS])
+        self._link = transport.Listener(endpoint, "a caller", [transport.PREFILL, transport.WEIGHTS])
         self._thread, self._ended = threading.get_ident(), threading.Event()
         self._prefiller: Prefiller | None = None
         self._channels: dict[bytes, Channel] = {}  # by caller
@@ -69,7 +69,7 @@ class PrefillServer:
             self._sleep_if_deserted()
             return True
         try:
-            if purpose == wire.WEIGHTS:
+            if purpose == transport.WEIGHTS:
                 self._take_weights()
             else:
                 self._take_call(caller)
@@ -103,7 +103,7 @@ class PrefillServer:
 
     def _begin(self, caller: bytes) -> None:
         self._drop_the_departed(self._channels)
-        self._link.tell(DONE)
+        self._link.send(DONE)
         if caller not in self._channels:
             self._channels[caller] = self._engine.transport(self._link, True)
 
@@ -117,7 +117,7 @@ class PrefillServer:
             except BaseException:
                 self._drop(caller)  # its transfers must end before the engine gives up the cache
                 raise
-            link.tell(DONE)
+            link.send(DONE)
             for array in routes:
                 link.send_array(array)
 
@@ -128,7 +128,7 @@ class PrefillServer:
         self._in_phase.discard(caller)
         self._drop_the_departed(self._channels)
         self._sleep_if_deserted()
-        self._link.tell(DONE)
+        self._link.send(DONE)
 
     def _sleep_if_deserted(self) -> None:
         self._drop_the_departed(self._in_phase)  # not those that sleep, whose unread probes would pile up

@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.limits import LONGEST_CONTEXT, MOST_HEADS, MOST_LAYERS
+from rollout.inputs.limits import LONGEST_CONTEXT, MOST_HEADS, MOST_LAYERS
 from rollout.models.families import FAMILIES
 from rollout.models.fields import Fields
-from rollout.models.mixture import Mixture
+from rollout.models.moe import MoEConfig
 from rollout.models.refusals import refuse_unimplemented
-from rollout.models.rotary import read_rotary, yarn_score_scale
+from rollout.models.rope import read_rotary, yarn_score_scale
 from rollout.models.vision import Vision, read_vision, text_fields
-from rollout_kernels.model import Latent, Rotary, Scales
+from rollout_kernels.interface.layers import MLAConfig, Rotary, Scales
 
 _USUAL_EPS = 1e-6
 
@@ -34,9 +34,9 @@ class ModelConfig:
     mlp_bias: bool
     head_norms: bool
     rotary: Rotary
-    mixture: Mixture | None
+    moe: MoEConfig | None
     scales: Scales
-    latent: Latent | None  # then there is one KV head, and `head_dim` counts the rotated channels
+    mla: MLAConfig | None  # then there is one KV head, and `head_dim` counts the rotated channels
     prediction_layers: int  # and any others that are numbered after the last one that generation uses
     blank_token: int | None = None  # no config shows it, only a live model
     vision: Vision | None = None
@@ -56,18 +56,18 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
 
     layers, hidden_size = fields.count("num_hidden_layers", most=MOST_LAYERS), fields.count("hidden_size")
     heads = fields.count("num_attention_heads", most=MOST_HEADS)
-    kv_heads = 1 if family.latent else fields.count("num_key_value_heads", heads)
+    kv_heads = 1 if family.mla else fields.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise fields.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {heads}")
-    rotated = "qk_rope_head_dim" if family.latent else "head_dim"
+    rotated = "qk_rope_head_dim" if family.mla else "head_dim"
     head_dim = fields.count(rotated, hidden_size // heads)
     if head_dim % 2:
         raise fields.invalid(rotated, f"even (by default it is hidden_size // num_attention_heads), not {head_dim}")
     rotary, max_positions = read_rotary(fields, head_dim, family.rope_theta, has(family.interleaved_rotary))
     refuse_unimplemented(fields, layers, max_positions)
-    ignores_eps = family.latent and fields.library == "paddlenlp"
+    ignores_eps = family.mla and fields.library == "paddlenlp"
     norm_eps = _USUAL_EPS if ignores_eps else fields.number("rms_norm_eps", _USUAL_EPS)
-    mixture = family.mixture(fields, layers) if family.mixture else None
+    moe = family.moe(fields, layers) if family.moe else None
     scales = _read_multipliers(fields, head_dim) if family.multipliers else Scales()
 
     return ModelConfig(
@@ -87,19 +87,19 @@ def parse_config(raw: Mapping[str, Any]) -> ModelConfig:
         mlp_bias=has(family.mlp_bias),
         head_norms=family.head_norms,
         rotary=rotary,
-        mixture=mixture if mixture and mixture.layers else None,
-        scales=scales._replace(attention=yarn_score_scale(fields)) if family.latent else scales,
-        latent=_read_latent(fields, norm_eps) if family.latent else None,
-        prediction_layers=fields.count("num_nextn_predict_layers", 0, 0, MOST_LAYERS) if family.latent else 0,
+        moe=moe if moe and moe.layers else None,
+        scales=scales._replace(attention=yarn_score_scale(fields)) if family.mla else scales,
+        mla=_read_mla(fields, norm_eps) if family.mla else None,
+        prediction_layers=fields.count("num_nextn_predict_layers", 0, 0, MOST_LAYERS) if family.mla else 0,
         vision=read_vision(raw, head_dim) if family.vision else None,
     )
 
 
-def _read_latent(fields: Fields, norm_eps: float) -> Latent:
+def _read_mla(fields: Fields, norm_eps: float) -> MLAConfig:
     ranks = fields.count("kv_lora_rank"), fields.count("q_lora_rank", 0, least=0)
     # Only in PaddleFormers do the latents' norms read rms_norm_eps.
     norm_eps = norm_eps if fields.library == "paddleformers" else _USUAL_EPS
-    return Latent(*ranks, fields.count("qk_nope_head_dim"), fields.count("v_head_dim"), norm_eps)
+    return MLAConfig(*ranks, fields.count("qk_nope_head_dim"), fields.count("v_head_dim"), norm_eps)
 
 
 def _read_multipliers(fields: Fields, head_dim: int) -> Scales:

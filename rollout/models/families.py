@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from rollout.models import mixture
+from rollout.models import moe
 from rollout.models.fields import Fields
-from rollout.models.mixture import Mixture
+from rollout.models.moe import MoEConfig
 
 
 class Family(NamedTuple):
@@ -18,10 +18,10 @@ class Family(NamedTuple):
     interleaved_rotary: bool | str = False
     rope_theta: float = 10_000.0
     head_norms: bool = False
-    latent: bool = False
+    mla: bool = False
     multipliers: bool = False
     vision: bool = False
-    mixture: Callable[[Fields, int], Mixture] | None = None  # takes the number of layers
+    moe: Callable[[Fields, int], MoEConfig] | None = None  # takes the number of layers
     unread: tuple[str, ...] = ("sliding_window",)  # fields that its configs may carry, and its model ignores
     only: Mapping[str, Any] = {}  # fields for which the engine implements this one value
 
@@ -32,7 +32,7 @@ class Family(NamedTuple):
 LLAMA = Family({"max_position_embeddings": 2048}, "attention_bias", "attention_bias", "mlp_bias")
 
 GRANITE_MOE = LLAMA.but(
-    {"num_local_experts": 8, "num_experts_per_tok": 2}, mlp_bias=False, multipliers=True, mixture=mixture.granite
+    {"num_local_experts": 8, "num_experts_per_tok": 2}, mlp_bias=False, multipliers=True, moe=moe.granite
 )
 
 QWEN2 = Family(
@@ -45,7 +45,7 @@ QWEN3 = QWEN2.but({"head_dim": 128}, qkv_bias="attention_bias", output_bias="att
 QWEN3_MOE = QWEN3.but(
     {"num_key_value_heads": 4, "head_dim": None}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-    mixture=mixture.qwen,
+    moe=moe.qwen,
     unread=("max_window_layers", "layer_types"),  # its window, if on, is in every layer
 )
 
@@ -59,7 +59,7 @@ ERNIE = Family(
 ERNIE_MOE = ERNIE.but(
     {"num_key_value_heads": 4, "head_dim": None}
     | {"moe_num_experts": 64, "moe_k": 6, "moe_intermediate_size": 1536, "moe_num_shared_experts": 2},
-    mixture=mixture.ernie,
+    moe=moe.ernie,
     only={
         "use_bias": False,  # it would give the head a bias too
         "moe_norm_min": 1e-12,
@@ -73,7 +73,7 @@ ERNIE_MOE = ERNIE.but(
 )
 ERNIE_VL = ERNIE_MOE.but(
     {"moe_intermediate_size": [1536, 512]},
-    mixture=mixture.ernie_vl,
+    moe=moe.ernie_vl,
     vision=True,
     # A hard gate is one that lets a token choose only among its own modality's experts.
     only={**ERNIE_MOE.only, "moe_use_hard_gate": True, "moe_use_token_type_bias": False, "mm_vocab_size": 0},
@@ -85,8 +85,8 @@ DEEPSEEK_V3 = Family(
     | {"n_routed_experts": 256, "n_shared_experts": 1, "moe_intermediate_size": 2048, "first_k_dense_replace": 3}
     | {"num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": True, "routed_scaling_factor": 2.5},
     interleaved_rotary="rope_interleave",
-    latent=True,
-    mixture=mixture.deepseek,
+    mla=True,
+    moe=moe.deepseek,
     unread=("num_key_value_heads", "head_dim", "sliding_window"),
     only={"attention_bias": False, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
 )

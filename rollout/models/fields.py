@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollout.checks import is_integer, is_number
 from rollout.errors import RolloutError
-from rollout.limits import LARGEST_SIZE
+from rollout.inputs.limits import LARGEST_SIZE
+from rollout.inputs.validation import is_integer, is_number
 
 
 class Fields:

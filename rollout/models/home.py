@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rollout.errors import RolloutError
 from rollout.models.fields import Fields
-from rollout.models.files import base_folder, cached_revisions, find_folder, read_json
+from rollout.models.hub import base_folder, cached_revisions, find_folder, read_json
 from rollout.models.tokenizer import saved_tokenizer
 
 if TYPE_CHECKING:

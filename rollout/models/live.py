@@ -12,10 +12,10 @@ from rollout.models.config import ModelConfig, parse_config
 from rollout.models.families import FAMILIES
 from rollout.models.fields import Fields
 from rollout.models.traits import agree
-from rollout_kernels.batch import Floats
 from rollout_kernels.frameworks import Framework, framework_of
 from rollout_kernels.frameworks.policy import children_of, find_policy
 from rollout_kernels.frameworks.views import TensorView
+from rollout_kernels.interface.batch import Floats
 
 # A module's attribute, and the setting that it holds. Most settings are named as fields of a config.
 _BACKBONE = {"embedding_multiplier": "embedding_multiplier"}
@@ -207,8 +207,8 @@ def _with_settings(config: ModelConfig, settings: Fields) -> ModelConfig:
             raise RolloutError(f"the model's {name} must be {len(stated)} finite numbers, not {values.tolist()!r:.80}")
         return stated if agree(stated.tolist(), values) else values
 
-    rotary, latent, vision = config.rotary, config.latent, config.vision
-    query_size = config.head_dim + (latent.key_dim if latent else 0)
+    rotary, mla, vision = config.rotary, config.mla, config.vision
+    query_size = config.head_dim + (mla.key_dim if mla else 0)
     return replace(
         config,
         norm_eps=number("rms_norm_eps", config.norm_eps),
@@ -216,7 +216,7 @@ def _with_settings(config: ModelConfig, settings: Fields) -> ModelConfig:
             frequencies=frequencies("inv_freq", rotary.frequencies), scale=number("attention_scaling", rotary.scale)
         ),
         scales=config.scales._replace(attention=number("attention scale", config.scales.attention, query_size**0.5)),
-        latent=latent and latent._replace(norm_eps=number("latent norm epsilon", latent.norm_eps)),
+        mla=mla and mla._replace(norm_eps=number("latent norm epsilon", mla.norm_eps)),
         vision=vision and vision._replace(frequencies=frequencies("vision inv_freq", vision.frequencies)),
     )
 

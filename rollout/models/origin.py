@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rollout.checks import integer, is_integer, is_list, listed
 from rollout.errors import RolloutError
-from rollout.limits import LARGEST_SIZE
+from rollout.inputs.limits import LARGEST_SIZE
+from rollout.inputs.validation import integer, is_integer, is_list, listed
 from rollout.models.config import ModelConfig, parse_config
 from rollout.models.fields import Fields
-from rollout.models.files import SMALL_FILES, WEIGHT_FILES, base_folder, find_folder, read_json
 from rollout.models.home import find_home, read_home
+from rollout.models.hub import SMALL_FILES, WEIGHT_FILES, base_folder, find_folder, read_json
 from rollout.models.live import LiveModel, fields_of
 from rollout.models.tokenizer import given_tokenizer
 from rollout.weights.checkpoint import saved_config
 from rollout.weights.sources import is_model
-from rollout_kernels.device import Device
+from rollout_kernels.interface.device import Device
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

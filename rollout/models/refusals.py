@@ -1,7 +1,7 @@
 """Features that a config of any family may turn on, and that the engine does not implement."""
 
 from rollout.models.fields import Fields
-from rollout_kernels.model import FP8_BLOCK
+from rollout_kernels.interface.layers import FP8_BLOCK
 
 # Fields that change what a model computes, and the value with which they do not.
 NEUTRAL_VALUES = {

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rollout.errors import RolloutError
-from rollout.models.files import find_folder, read_json
+from rollout.models.hub import find_folder, read_json
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

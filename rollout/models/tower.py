@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rollout.models.vision import Vision
-from rollout_kernels.model import Linear, Weight
-from rollout_kernels.vision import LayerNorm, VisionOps, VisionSpec
+from rollout_kernels.interface.layers import Linear, Weight
+from rollout_kernels.interface.vision import LayerNorm, VisionOps, VisionSpec
 
 
 class Block(NamedTuple):

@@ -34,10 +34,10 @@ def traits_of(config: ModelConfig) -> dict[str, Any]:
         "residual_multiplier": scales.residual,
         "logits_scaling": 1 / scales.logits,
     }
-    if mixture := config.mixture:
-        traits |= {"num_experts_per_tok": mixture.top_k, "norm_topk_prob": mixture.normalize}
-        traits |= {"n_group": mixture.groups, "topk_group": mixture.top_groups, "routed_scaling_factor": mixture.scale}
-    for part, values in ("latent attention's", config.latent), ("vision", config.vision):
+    if moe := config.moe:
+        traits |= {"num_experts_per_tok": moe.top_k, "norm_topk_prob": moe.normalize}
+        traits |= {"n_group": moe.groups, "topk_group": moe.top_groups, "routed_scaling_factor": moe.scale}
+    for part, values in ("latent attention's", config.mla), ("vision", config.vision):
         for name, value in values._asdict().items() if values else ():
             traits[f"{part} {name}"] = np.asarray(value).tolist()
     return traits

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from rollout.limits import MOST_LAYERS
+from rollout.inputs.limits import MOST_LAYERS
 from rollout.models.fields import Fields
-from rollout.models.rotary import plain_frequencies, rope_options
-from rollout_kernels.batch import Floats
+from rollout.models.rope import plain_frequencies, rope_options
+from rollout_kernels.interface.batch import Floats
 
 _SECTION = "mrope_section"
 _ROPE_FIELDS = ("rope_scaling", "rope_parameters")

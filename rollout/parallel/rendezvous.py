@@ -18,19 +18,19 @@ from typing import Any, NamedTuple
 
 import zmq
 
-from rollout_kernels.frameworks.groups import Group, within
+from rollout_kernels.frameworks.groups import ProcessGroup, within
 
 POLL_SECONDS = 0.005
 STORE_GRACE = 1.0  # seconds beyond the time limit, in which a store that still answers says how many came
 
 
-class Links(NamedTuple):
+class Sockets(NamedTuple):
     inbox: zmq.Socket
     outboxes: dict[int, zmq.Socket]  # by rank
     password: bytes  # starts every message, so that a stray connection is not taken for a rank
 
 
-def link_up(context: zmq.Context, group: Group, timeout: float) -> Links:
+def link_up(context: zmq.Context, group: ProcessGroup, timeout: float) -> Sockets:
     """On one host the sockets are on loopback. Across hosts they are encrypted, with keys that only the group has."""
     board = within(timeout, lambda: _Board(group, timeout))
     try:
@@ -53,7 +53,7 @@ def link_up(context: zmq.Context, group: Group, timeout: float) -> Links:
             if key:
                 outbox.curve_publickey, outbox.curve_secretkey, outbox.curve_serverkey = public, secret, key.encode()
             outbox.connect(address)
-    return Links(inbox, outboxes, cards[0][2].encode())
+    return Sockets(inbox, outboxes, cards[0][2].encode())
 
 
 def host_identity() -> str:
@@ -70,7 +70,7 @@ class _Board:
     Paddle's store takes tens of milliseconds to answer, so the ranks wait on one counter and not on a key each.
     """
 
-    def __init__(self, group: Group, timeout: float) -> None:
+    def __init__(self, group: ProcessGroup, timeout: float) -> None:
         self._store, self._rank, self._size, self._timeout = group.store, group.rank, len(group.global_ranks), timeout
         self._root = f"rollout/{_short_hash(repr(group.global_ranks))}"
         attempts = (f"{self._root}/{attempt}" for attempt in itertools.count(self._store.add(self._root, 0)))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollout_kernels.batch import PAGE_SIZE, Ints
+from rollout_kernels.interface.batch import PAGE_SIZE, Ints
 
 
 class Records:
@@ -18,7 +18,7 @@ class Records:
         self._values[slots] = values
 
     def after(self, known: np.ndarray, pages: Ints, slots: np.ndarray) -> np.ndarray:
-        """`known`, followed by the records of these slots of a seat."""
+        """`known`, followed by the records of these slots of a request slot."""
         if self._values is None or not len(slots):
             return known
         found = self._values[pages[slots // PAGE_SIZE] * PAGE_SIZE + slots % PAGE_SIZE]

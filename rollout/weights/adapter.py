@@ -9,7 +9,7 @@ from rollout.models.fields import Fields
 from rollout.weights.names import EMBEDDING, HEAD, plain_name
 from rollout.weights.sources import check_factors, describe
 from rollout.weights.stored import Stored
-from rollout_kernels.copies import Adapted, Scaled
+from rollout_kernels.interface.copies import Adapted, Scaled
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 _VARIANTS = re.compile(

@@ -10,7 +10,7 @@ import numpy as np
 
 from rollout.errors import WeightsError
 from rollout.models.config import ModelConfig, parse_config
-from rollout.models.files import (
+from rollout.models.hub import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
     INDEX_FILE,
@@ -24,8 +24,8 @@ from rollout.weights.adapter import check_adapter, with_adapter
 from rollout.weights.names import EMBEDDING, HEAD, plain_name
 from rollout.weights.sources import Named, reading, scaled_entry, with_scales
 from rollout.weights.stored import Stored, open_file
-from rollout_kernels.copies import Scaled
 from rollout_kernels.frameworks.views import FLOAT_BYTES
+from rollout_kernels.interface.copies import Scaled
 
 SINGLE_FILE = "model.safetensors"
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pdparams", ".ckpt")

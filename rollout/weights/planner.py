@@ -7,8 +7,8 @@ from rollout.errors import WeightsError
 from rollout.weights.names import HEAD, PADDLENLP_PREFIXES, is_unused, plain_name
 from rollout.weights.sources import SCALES_SUFFIX, Entry
 from rollout.weights.targets import Role, Target
-from rollout_kernels.copies import Copy
 from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8
+from rollout_kernels.interface.copies import Copy
 
 LAYOUTS = ("paddle", "torch")
 _ASK_FOR_LAYOUT = 'pass layout="paddle" if linear weights are [in, out], or layout="torch" if they are [out, in]'

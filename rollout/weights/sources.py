@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from rollout.errors import RolloutError, WeightsError
 from rollout.models.live import LiveModel
 from rollout.models.traits import Traits, traits_of
-from rollout_kernels.copies import Adapted, Scaled, parts_of
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.sharded import Sharded
 from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8
-from rollout_kernels.model import FP8_BLOCK
+from rollout_kernels.interface.copies import Adapted, Scaled, parts_of
+from rollout_kernels.interface.layers import FP8_BLOCK
 
 SCALES_SUFFIX = "_scale_inv"  # after the name of an FP8 tensor. In spite of the name, the scales multiply it.
 

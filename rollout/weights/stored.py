@@ -8,8 +8,8 @@ import numpy as np
 
 from rollout.errors import WeightsError
 from rollout.weights.sources import Entry
-from rollout_kernels.copies import Adapted, Scaled
 from rollout_kernels.frameworks.views import FP8, numpy_dtype
+from rollout_kernels.interface.copies import Adapted, Scaled
 
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "F8_E4M3": FP8}
 _LAYOUTS = {"pt": "torch", "np": "paddle", "pd": "paddle"}  # by the `format` in a file's metadata

@@ -6,9 +6,9 @@ from itertools import accumulate, product
 from typing import NamedTuple
 
 from rollout.models.decoder import IMAGE_EXPERTS, TEXT_EXPERTS, Decoder
-from rollout.models.shards import Cut, Held
+from rollout.models.sharding import ShardRange, ShardSpec
 from rollout.weights.names import HEAD
-from rollout_kernels.model import FP8_BLOCK, Weight
+from rollout_kernels.interface.layers import FP8_BLOCK, Weight
 
 
 class Role(Enum):
@@ -22,7 +22,7 @@ class Role(Enum):
 _ROLES = {"embed_tokens": Role.FIXED, "moe_statics": Role.FIXED, "gate": Role.ROUTER}
 
 
-class Rows(NamedTuple):
+class RowRun(NamedTuple):
     source_row: int
     length: int
     target_row: int
@@ -40,7 +40,7 @@ class Target(NamedTuple):
     role: Role
     shape: tuple[int, ...]  # in the "torch" layout
     parts: tuple[str, ...]  # the tensors that it stands for, neither fused nor packed
-    runs: tuple[Rows, ...]  # of each matrix
+    runs: tuple[RowRun, ...]  # of each matrix
     source_column: int
     interleaved: bool
     matrices: tuple[Matrix, ...] = (Matrix(),)  # none for another rank's expert
@@ -55,19 +55,23 @@ class Target(NamedTuple):
 def targets_of(model: Decoder) -> dict[str, Target]:
     """By plain name. A fused weight can be given whole or part by part, and experts one by one or in a stack."""
     targets: dict[str, Target] = {}
-    for weight, cut in model.cuts.items():
+    for weight, shard_spec in model.shard_specs.items():
         *path, module, kind = weight.name.split(".")
-        role = _ROLES.get(module, Role.LINEAR) if cut.columns else Role.FIXED
-        forms = {part: [part] for part in cut.rows} | {module: list(cut.rows)}
+        role = _ROLES.get(module, Role.LINEAR) if shard_spec.columns else Role.FIXED
+        forms = {part: [part] for part in shard_spec.rows} | {module: list(shard_spec.rows)}
         for form, modules in forms.items():
             # The Paddle libraries fuse by KV group: a group's query heads, its key, its value, then the next group.
             interleaved = form == "qkv_proj"
-            runs = _runs(cut, modules, model.config.kv_heads if interleaved else 1)
-            rows = sum(cut.rows[part].total for part in modules)
-            shape, column = ((rows, cut.columns.total), cut.columns.first) if cut.columns else ((rows,), 0)
+            runs = _runs(shard_spec, modules, model.config.kv_heads if interleaved else 1)
+            rows = sum(shard_spec.rows[part].total for part in modules)
+            shape, column = (
+                ((rows, shard_spec.columns.total), shard_spec.columns.first) if shard_spec.columns else ((rows,), 0)
+            )
             name, *parts = (".".join((*path, part, kind)) for part in (form, *modules))
             target = Target(weight, role, shape, tuple(parts), runs, column, interleaved)
-            targets.update(_expert_targets(name, target, cut.experts) if cut.experts else [(name, target)])
+            targets.update(
+                _expert_targets(name, target, shard_spec.experts) if shard_spec.experts else [(name, target)]
+            )
     for layer, experts in model.image_experts.items():
         targets.update(_joint_targets(f"layers.{layer}.mlp", targets, experts.router.shape[0]))
     targets[HEAD] = targets[model.head.name]._replace(role=Role.HEAD, parts=(HEAD,))
@@ -82,29 +86,31 @@ def _joint_targets(mlp: str, targets: dict[str, Target], experts: int) -> Iterat
         for expert, module in product(range(experts), ("gate_proj", "up_proj", "gate_up_proj", "down_proj")):
             yield f"{mlp}.experts.{first + expert}.{module}.weight", targets[f"{own}.experts.{expert}.{module}.weight"]
     bias = "gate.moe_statics.e_score_correction_bias"
-    top, bottom = targets[f"{text}.{bias}"], targets[f"{image}.{bias}"]._replace(runs=(Rows(1, 1, 0),))
+    top, bottom = targets[f"{text}.{bias}"], targets[f"{image}.{bias}"]._replace(runs=(RowRun(1, 1, 0),))
     yield f"{mlp}.{bias}", top._replace(shape=(2, experts), parts=top.parts + bottom.parts, rest=bottom)
 
 
-def _runs(cut: Cut, modules: Sequence[str], groups: int) -> tuple[Rows, ...]:
+def _runs(shard_spec: ShardSpec, modules: Sequence[str], groups: int) -> tuple[RowRun, ...]:
     """The held rows of a tensor in which `modules` take turns, `groups` times."""
-    starts = dict(zip(cut.rows, accumulate((held.size for held in cut.rows.values()), initial=0), strict=False))
-    runs: list[Rows] = []
+    starts = dict(
+        zip(shard_spec.rows, accumulate((held.size for held in shard_spec.rows.values()), initial=0), strict=False)
+    )
+    runs: list[RowRun] = []
     turn_start = 0
     for group, module in product(range(groups), modules):
-        held = cut.rows[module]
+        held = shard_spec.rows[module]
         turn = held.total // groups
         first, end = max(held.first, group * turn), min(held.end, (group + 1) * turn)
         if first < end:
-            runs.append(Rows(turn_start + first - group * turn, end - first, starts[module] + first - held.first))
+            runs.append(RowRun(turn_start + first - group * turn, end - first, starts[module] + first - held.first))
         turn_start += turn
     in_place = all(run.source_row == run.target_row and run.target_row % FP8_BLOCK == 0 for run in runs)
     if in_place and sum(run.length for run in runs) == turn_start:
-        return (Rows(0, turn_start, 0),)  # half as many copies for fused experts
+        return (RowRun(0, turn_start, 0),)  # half as many copies for fused experts
     return tuple(runs)
 
 
-def _expert_targets(name: str, one: Target, experts: Held) -> Iterator[tuple[str, Target]]:
+def _expert_targets(name: str, one: Target, experts: ShardRange) -> Iterator[tuple[str, Target]]:
     """From the target of one expert's matrix: each expert's, by its global id, and then the stack's."""
     rows = one.weight.shape[0] // experts.size
     held_parts: list[str] = []

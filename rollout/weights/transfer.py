@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rollout import wire
+from rollout.parallel import transport
+from rollout.parallel.transport import Key
 from rollout.weights.checkpoint import checkpoint_traits, open_checkpoint
 from rollout.weights.planner import LAYOUTS
 from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, model_traits
-from rollout.wire import Key
-from rollout_kernels.copies import Adapted, Scaled, parts_of
 from rollout_kernels.frameworks import host_view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
+from rollout_kernels.interface.copies import Adapted, Scaled, parts_of
 
 FORMAT = 1
 NEXT, BYTES, END, DONE = "next", "bytes", "end", "done"
@@ -37,8 +37,8 @@ def send_weights(
         traits = checkpoint_traits(Path(source).expanduser()) if is_path else model_traits(source)
         if address is None:
             return
-        endpoint = wire.Endpoint(address, timeout, secret_key, peer_key)
-        link = stack.enter_context(wire.connected(endpoint, receiving=False))
+        endpoint = transport.Endpoint(address, timeout, secret_key, peer_key)
+        link = stack.enter_context(transport.connected(endpoint, receiving=False))
         link.ask({"format": FORMAT, "outline": outline, "model": traits or None})
         for entry, tensor in tensors:
             parts = (tensor,) if isinstance(tensor, Scaled) else parts_of(tensor)  # FP8 goes multiplied out
@@ -53,7 +53,9 @@ def send_weights(
 
 def receive_weights(address: str, *, timeout: float = 600, secret_key: Key = None, peer_key: Key = None) -> "Receiver":
     """A source for `update_weights`, which listens at `address` for one `send_weights` each time that it is given."""
-    return Receiver(partial(wire.connected, wire.Endpoint(address, timeout, secret_key, peer_key), receiving=True))
+    return Receiver(
+        partial(transport.connected, transport.Endpoint(address, timeout, secret_key, peer_key), receiving=True)
+    )
 
 
 def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterable[tuple[Entry, Any]]]:
@@ -68,14 +70,14 @@ def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterab
     return outline, zip(outline, stack.enter_context(gathering(named.tensors)), strict=True)
 
 
-def _send_bytes(link: wire.Link, tensor: Any) -> None:
+def _send_bytes(link: transport.Link, tensor: Any) -> None:
     memory = host_view(tensor.numpy() if isinstance(tensor, Scaled) else tensor)
-    for chunk in wire.chunks(np.ascontiguousarray(memory.numpy())):
+    for chunk in transport.chunks(np.ascontiguousarray(memory.numpy())):
         link.ask(chunk)
 
 
 class Receiver:
-    def __init__(self, meet: Callable[[], AbstractContextManager[wire.Link]]) -> None:
+    def __init__(self, meet: Callable[[], AbstractContextManager[transport.Link]]) -> None:
         self._meet = meet
 
     @contextmanager
@@ -89,7 +91,7 @@ class Receiver:
 class Delivery:
     """One sender's weights. Nothing that it says is trusted."""
 
-    def __init__(self, link: wire.Link) -> None:
+    def __init__(self, link: transport.Link) -> None:
         self._link = link
         match link.listen():
             case {"format": version, "outline": list() | None as outline, "model": dict() | None as model} if (
@@ -132,7 +134,7 @@ class Delivery:
 
     def _array(self, entry: Entry) -> np.ndarray:
         array = np.empty(entry.shape, numpy_dtype(entry.dtype))
-        for chunk in wire.chunks(array):
-            self._link.tell(BYTES)
+        for chunk in transport.chunks(array):
+            self._link.send(BYTES)
             self._link.fill_chunk(chunk)
         return array

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollout.checks import listed
 from rollout.errors import WeightsError
-from rollout.limits import LARGEST_SIZE
+from rollout.inputs.limits import LARGEST_SIZE
+from rollout.inputs.validation import listed
 from rollout.models.decoder import Decoder
 from rollout.models.traits import check_traits, traits_of
 from rollout.weights.checkpoint import checkpoint_traits, open_checkpoint
@@ -29,8 +29,8 @@ from rollout.weights.sources import (
 from rollout.weights.stored import Stored
 from rollout.weights.targets import targets_of
 from rollout.weights.transfer import Receiver
-from rollout_kernels.backend import Backend
-from rollout_kernels.copies import Copy
+from rollout_kernels.interface.backend import Backend
+from rollout_kernels.interface.copies import Copy
 
 
 class Plan(NamedTuple):

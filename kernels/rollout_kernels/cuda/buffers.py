@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from triton import next_power_of_2
 
-from rollout_kernels.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
 from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.kernels.cutoff import TILE_ROWS
-from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
-from rollout_kernels.cuda.runtime import ITEM_BYTES, PRODUCT_SCRATCH_BYTES, Pointer
+from rollout_kernels.cuda.runtime import GEMM_SCRATCH_BYTES, ITEM_BYTES, Pointer
+from rollout_kernels.cuda.runtime.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.cuda.tuning import (
     BUCKETS,
     LOGIT_ROWS,
@@ -20,9 +19,11 @@ from rollout_kernels.cuda.tuning import (
     Tuning,
 )
 from rollout_kernels.frameworks.views import FP8
-from rollout_kernels.model import FP8_BLOCK, ModelSpec, Routing, Weight
+from rollout_kernels.interface.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
+from rollout_kernels.interface.layers import FP8_BLOCK, Routing, Weight
+from rollout_kernels.interface.model import ModelSpec
 
-SEATS = BUCKETS[-1]
+REQUEST_SLOTS = BUCKETS[-1]
 PAGE_UPDATES = 1 << 16  # applied at a time
 
 
@@ -61,7 +62,7 @@ class Quantised(NamedTuple):
         return cls(layout.take(FP8, blocks, FP8_BLOCK), layout.take("float32", blocks))
 
 
-class Cache:
+class KVCache:
     """[block, layer, page in block]: it grows at one end, and one layer's pages still fill whole TLB entries."""
 
     def __init__(self, memory: DeviceMemory, tuning: Tuning) -> None:
@@ -118,7 +119,7 @@ class ExpertSpace:
 class Workspace:
     experts: ExpertSpace  # if the model has any
     quantised_normed: Quantised  # if it is FP8
-    quantised: Quantised  # any other input of a product
+    quantised: Quantised  # any other input of a GEMM
 
     def __init__(self, memory: DeviceMemory, tuning: Tuning, expert_ranks: int) -> None:
         spec, dtype, tokens = tuning.spec, tuning.spec.dtype, PREFILL_TOKENS
@@ -129,15 +130,15 @@ class Workspace:
         start = Pointer(self.arena.address, "int32")
         steps = [StepInputs(start, tuning, rows, True) for rows in BUCKETS] + [StepInputs(start, tuning, tokens, False)]
         self.inputs = take("int32", max(step.most_words for step in steps))
-        self.page_table = take("int32", SEATS, spec.max_pages)
+        self.page_table = take("int32", REQUEST_SLOTS, spec.max_pages)
         self.page_updates = take("int32", 2, PAGE_UPDATES)
-        self.last_tokens = take("int32", SEATS)
+        self.last_tokens = take("int32", REQUEST_SLOTS)
         self.frequencies = take("float32", spec.head_dim // 2)
-        self.product_scratch = take("int8", PRODUCT_SCRATCH_BYTES)
+        self.gemm_scratch = take("int8", GEMM_SCRATCH_BYTES)
 
         attention = spec.heads * spec.value_width
-        projected = spec.heads * (spec.head_dim + (spec.latent.key_dim if spec.latent else 0)) + spec.slot_width
-        query_rank, value_dim = (spec.latent.query_rank, spec.latent.value_dim) if spec.latent else (0, spec.head_dim)
+        projected = spec.heads * (spec.head_dim + (spec.mla.key_dim if spec.mla else 0)) + spec.slot_width
+        query_rank, value_dim = (spec.mla.query_rank, spec.mla.value_dim) if spec.mla else (0, spec.head_dim)
         widest = max(2 * spec.intermediate_size, projected, query_rank + spec.slot_width, spec.hidden_size)
         widest = max(widest, 2 * spec.routing.experts if spec.routing else 0)
         self.live = take("int32", tokens)
@@ -145,16 +146,16 @@ class Workspace:
         self.residual = take("float32", tokens, spec.hidden_size)
         # Nothing from here on outlasts a step, so the vision tower works there before the first layer.
         self.normed = take(dtype, tokens, spec.hidden_size)
-        # Under latent attention each of the two also serves, while it is free, for the other's narrow form.
+        # Under MLA each of the two also serves, while it is free, for the other's narrow form.
         self.queries = take(dtype, tokens, spec.heads * max(spec.key_width, value_dim))
         self.attended = take(dtype, tokens, max(attention, query_rank))
         self.gated = take(dtype, tokens, spec.intermediate_size)
 
-        # A product's result, attention's partial results and the logits are never needed at once.
+        # A GEMM's result, attention's partial results and the logits are never needed at once.
         parts = max(step.most_parts for step in steps if step.decoding)
-        product = widest * max(tokens * ITEM_BYTES[dtype], 4 * MOST_SPLITS * SKINNY_ROWS)
-        self.scratch = take("int8", max(product, 4 * parts * attention, 4 * LOGIT_ROWS * spec.vocab_size))
-        self.log_masses = take("float32", parts, spec.heads)
+        gemm = widest * max(tokens * ITEM_BYTES[dtype], 4 * MOST_SPLITS * SKINNY_ROWS)
+        self.scratch = take("int8", max(gemm, 4 * parts * attention, 4 * LOGIT_ROWS * spec.vocab_size))
+        self.lses = take("float32", parts, spec.heads)
 
         self.blocks = max(next_power_of_2(-(-spec.vocab_limit // SAMPLING_BLOCK)), 16)
         self.block_tops = take("float32", LOGIT_ROWS, self.blocks)

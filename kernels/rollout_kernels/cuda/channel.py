@@ -6,14 +6,14 @@ from contextlib import ExitStack
 
 from triton import cdiv
 
-from rollout_kernels.backend import Peer
-from rollout_kernels.batch import Ints
-from rollout_kernels.cuda import driver, nccl
-from rollout_kernels.cuda.buffers import Cache
-from rollout_kernels.cuda.kernels.handover import move_pages
-from rollout_kernels.cuda.memory import DeviceMemory, Layout, on_drop
-from rollout_kernels.cuda.runtime import Call, Launch, Runtime, launch
-from rollout_kernels.ranks import Shard
+from rollout_kernels.cuda import nccl
+from rollout_kernels.cuda.buffers import KVCache
+from rollout_kernels.cuda.kernels.kv_transfer import move_pages
+from rollout_kernels.cuda.runtime import Call, Launch, Runtime, driver, launch
+from rollout_kernels.cuda.runtime.memory import DeviceMemory, Layout, on_drop
+from rollout_kernels.interface.backend import Peer
+from rollout_kernels.interface.batch import Ints
+from rollout_kernels.interface.ranks import Shard
 
 PACK_BYTES = 16 << 20  # a message's most
 MOST_QUEUED = 128  # messages: once a stream's queue is full, launching waits, with no time limit
@@ -23,13 +23,15 @@ BLOCK_WORDS = 2048
 class NcclChannel:
     """Implements `Channel`. Like its communicator's, its buffer lasts until it is closed and is outside `memory()`."""
 
-    def __init__(self, steps: Runtime, ordinal: int, cache: Cache, page_bytes: int, peer: Peer, sending: bool) -> None:
+    def __init__(
+        self, steps: Runtime, ordinal: int, cache: KVCache, page_bytes: int, peer: Peer, sending: bool
+    ) -> None:
         """`page_bytes` are one layer's."""
         self._steps, self._ordinal, self._cache, self._page_bytes = steps, ordinal, cache, page_bytes
         self._sending, self._most_pages, self._queued = sending, max(PACK_BYTES // page_bytes, 1), 0
         self._closing = threading.Lock()
         with ExitStack() as owned:
-            self._runtime = runtime = driver.DriverRuntime(ordinal, steps.chip)
+            self._runtime = runtime = driver.DriverRuntime(ordinal, steps.properties)
             runtime.timeout, memory = peer.timeout, DeviceMemory(runtime, ordinal, None)
             owned.callback(memory.close)
             with runtime.active():
@@ -89,11 +91,11 @@ class NcclChannel:
 def _agree(peer: Peer, sending: bool) -> str:
     """On the communicator's identity. The receiver answers, so neither side enters NCCL if the other has failed."""
     if sending:
-        peer.tell(identity := nccl.new_identity())
+        peer.send(identity := nccl.new_identity())
         peer.listen()
     else:
         identity = peer.listen()
-        peer.tell(None)
+        peer.send(None)
     return identity
 
 

@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
-from rollout_kernels.cuda.experts import HeldExperts, Routed
-from rollout_kernels.cuda.memory import DeviceMemory
-from rollout_kernels.cuda.runtime import Call, Chip, Pointer, Program, Runtime
+from rollout_kernels.cuda.moe import HeldExperts, Routed
+from rollout_kernels.cuda.runtime import Call, DeviceProperties, Pointer, Program, Runtime
+from rollout_kernels.cuda.runtime.memory import DeviceMemory
 from rollout_kernels.cuda.tuning import LOW_LATENCY_TOKENS
-from rollout_kernels.device import Device
 from rollout_kernels.frameworks.lending import lend
-from rollout_kernels.model import ModelSpec
-from rollout_kernels.ranks import Peers
+from rollout_kernels.interface.device import Device
+from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.ranks import Peers
 
 DTYPE = "bfloat16"
 RANK_COUNTS = (2, 4, 8, 16, 24, 32, 64, 128, 144, 160)  # those that both libraries have configs for
@@ -43,15 +43,15 @@ class Library(Protocol):
         """A graph with a `replay` method, whose tensors come from a pool that nothing else allocates from."""
 
 
-def find_library(framework: str, spec: ModelSpec, chip: Chip, ranks: int) -> Library | None:
+def find_library(framework: str, spec: ModelSpec, properties: DeviceProperties, ranks: int) -> Library | None:
     """None if DeepEP is not installed for that framework, or cannot take the model."""
     try:
-        library = cast(Library, importlib.import_module(f"rollout_kernels.frameworks.{framework}_deep_ep"))
+        library = cast(Library, importlib.import_module(f"rollout_kernels.frameworks.{framework}.deep_ep"))
     except ImportError:
         return None
     fits = spec.dtype == DTYPE and spec.hidden_size in library.HIDDEN_SIZES and ranks in RANK_COUNTS
     fits = fits and spec.routing is not None and spec.routing.top_k <= library.MOST_CHOICES
-    return library if fits and chip.capability >= 90 else None
+    return library if fits and properties.capability >= 90 else None
 
 
 @dataclass(frozen=True)

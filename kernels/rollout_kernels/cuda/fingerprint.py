@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollout_kernels.cuda.kernels.handover import hash_pieces
-from rollout_kernels.cuda.memory import Arena, DeviceMemory, Layout
+from rollout_kernels.cuda.kernels.kv_transfer import hash_pieces
 from rollout_kernels.cuda.runtime import Pointer, Runtime, launch
+from rollout_kernels.cuda.runtime.memory import Arena, DeviceMemory, Layout
 
 PIECE_BYTES = 1 << 20
 

@@ -1,26 +1,26 @@
-"""A batch as one upload: its per-row fields, and attention cut into work items that fill the chip."""
+"""A batch as one upload: its per-row fields, and attention cut into work items that fill the GPU."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from rollout_kernels.batch import Batch, Ints, Spans, places_in_runs
 from rollout_kernels.cuda.kernels.attention import ITEM_WIDTH
-from rollout_kernels.cuda.memory import round_up
 from rollout_kernels.cuda.runtime import Pointer
+from rollout_kernels.cuda.runtime.memory import round_up
 from rollout_kernels.cuda.tuning import AttentionTile, Tuning
+from rollout_kernels.interface.batch import Batch, Ints, Spans, places_in_runs
 
-PADDING = -2  # as a token id, it is treated like a finished seat's
+PADDING = -2  # as a token id, it is treated like a finished request slot's
 SHORTEST_PART = 256  # slots: a program's start and its merge cost about as much as reading these
 _SLACK = np.array([1, 1.15, 1.3, 1.5, 1.75, 2])
 
 
-class Fields(NamedTuple):
+class TokenFields(NamedTuple):
     """One word for each row. Prefill uploads only the first four."""
 
     token_ids: Pointer
     positions: Pointer
-    seats: Pointer
+    request_slots: Pointer
     cache_slots: Pointer
     first_parts: Pointer  # where the row's partial attention results start
     result_rows: Pointer
@@ -47,10 +47,10 @@ class StepInputs:
         self.tile = tuning.partial_attention(rows) if decoding else tuning.prefill_attention()
         self.last_tile = tuning.last_attention(rows)
         self._tokens = self.tile.rows // tuning.ratio
-        self._shape = len(Fields._fields) if decoding else 4, round_up(rows, 4)
-        self.fields = Fields._make(
+        self._shape = len(TokenFields._fields) if decoding else 4, round_up(rows, 4)
+        self.fields = TokenFields._make(
             base.plus(index * self._shape[1]).cast("float32" if name in _FLOAT_FIELDS else "int32")
-            for index, name in enumerate(Fields._fields)
+            for index, name in enumerate(TokenFields._fields)
         )
         self._last_at = self._shape[0] * self._shape[1]
         self._items_at = self._last_at + (1 + rows) * ITEM_WIDTH.value * decoding
@@ -63,7 +63,7 @@ class StepInputs:
         count = len(batch.token_ids)
         words = np.zeros(self.most_words, np.int32)
         fields = words[: self._last_at].reshape(self._shape)
-        fields[:4, :count] = batch.token_ids, batch.positions, batch.seats, cache_slots
+        fields[:4, :count] = batch.token_ids, batch.positions, batch.request_slots, cache_slots
         fields[0, count:] = PADDING
         if not count:
             items = np.zeros((0, 7), np.int32)
@@ -82,7 +82,7 @@ class StepInputs:
         """The items that make partial results, and each row's last item, whose part number counts those."""
         items, parts = _cut(np.array(batch.spans), self.last_tile)
         shared = items[:0]
-        if len(batch.shared.seat):
+        if len(batch.shared.request_slot):
             tiles = _token_tiles(np.array(batch.shared), self._tokens)
             shared, counts = _cut(tiles, self.tile)
             shared_parts = np.zeros_like(parts)
@@ -110,7 +110,7 @@ def _causal_items(spans: Spans, tokens: int) -> Ints:
 
 
 def _longest_first(items: Ints) -> Ints:
-    """So that the chip empties evenly."""
+    """So that the GPU empties evenly."""
     return items[np.argsort(items[:, 3] - items[:, 4], kind="stable")]
 
 

@@ -6,10 +6,10 @@ from typing import Any
 from nccl.bindings import nccl
 
 from rollout_kernels.cuda.buffers import ExpertSpace
-from rollout_kernels.cuda.experts import HeldExperts, Routed
+from rollout_kernels.cuda.moe import HeldExperts, Routed
 from rollout_kernels.cuda.runtime import Call, Pointer, Program, Runtime
 from rollout_kernels.frameworks.groups import within
-from rollout_kernels.ranks import Shard
+from rollout_kernels.interface.ranks import Shard
 
 _TYPES = {"int32": 2, "int64": 4, "float16": 6, "float32": 7, "bfloat16": 9}  # ncclDataType_t
 _SUM = 0
@@ -55,7 +55,7 @@ class Communicator:
 
         def join() -> Any:
             unique = nccl.UniqueId.from_buffer(bytes.fromhex(identity))
-            return nccl.comm_init_rank(shard.size, unique.ptr, shard.place)
+            return nccl.comm_init_rank(shard.size, unique.ptr, shard.rank)
 
         self._handle = connecting(runtime, timeout, join)
 
@@ -111,7 +111,7 @@ class NcclExchange:
             ranks.all_gather(tokens, routed.tokens, values),
             ranks.all_gather(choices, routed.choices, pairs),
             ranks.all_gather(weights, routed.weights, pairs),
-            *held.run(everyone, first_held=ranks.shard.place * space.held),
+            *held.run(everyone, first_held=ranks.shard.rank * space.held),
             ranks.reduce_scatter(routed.out, tokens, values),
         ]
 

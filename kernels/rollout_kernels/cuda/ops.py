@@ -8,19 +8,23 @@ from typing import Any
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.batch import SAMPLING_BLOCK, Vote
-from rollout_kernels.cuda.buffers import Cache, Weights, Workspace
-from rollout_kernels.cuda.experts import HeldExperts, Routed
-from rollout_kernels.cuda.inputs import Fields, StepInputs
-from rollout_kernels.cuda.kernels import attention, hopper_attention, latent, rows, sampling
-from rollout_kernels.cuda.kernels.experts import route
-from rollout_kernels.cuda.links import Links
-from rollout_kernels.cuda.products import Products, Projected
+from rollout_kernels.cuda.buffers import KVCache, Weights, Workspace
+from rollout_kernels.cuda.communicators import Communicators
+from rollout_kernels.cuda.gemm import Gemms, Projected
+from rollout_kernels.cuda.inputs import StepInputs, TokenFields
+from rollout_kernels.cuda.kernels import attention, hopper_mla, sampler
+from rollout_kernels.cuda.kernels.embedding import embed
+from rollout_kernels.cuda.kernels.mla import cache_latent, multiply_by_head
+from rollout_kernels.cuda.kernels.moe import route
+from rollout_kernels.cuda.kernels.norm import add_and_norm
+from rollout_kernels.cuda.kernels.rope import rotate_and_cache
+from rollout_kernels.cuda.moe import HeldExperts, Routed
 from rollout_kernels.cuda.runtime import Call, Pointer
 from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, Tuning
 from rollout_kernels.cuda.vision import StepImages
-from rollout_kernels.model import FP8_BLOCK, Experts, LatentWeights, Linear, Weight
-from rollout_kernels.ranks import Shard
+from rollout_kernels.interface.batch import SAMPLING_BLOCK, Vote
+from rollout_kernels.interface.layers import FP8_BLOCK, Linear, MLAWeights, MoEWeights, Weight
+from rollout_kernels.interface.ranks import Shard
 
 
 @dataclass
@@ -29,20 +33,20 @@ class CudaOps:
 
     tuning: Tuning
     weights: Weights
-    cache: Cache
+    cache: KVCache
     work: Workspace
     results: Pointer
     step: StepInputs
-    links: Links
+    communicators: Communicators
     vote: Vote | None
     runs_last_layer: bool = True
     on_cached: Callable[[int], None] | None = None
     images: StepImages | None = None
 
     def __post_init__(self) -> None:
-        self._products = products = Products(self.tuning, self.weights, self.work)
-        self.program, self._launch, self._pointer = products.program, products.launch, products.pointer
-        self._mixtures = itertools.count()
+        self._gemms = gemms = Gemms(self.tuning, self.weights, self.work)
+        self.program, self._launch, self._pointer = gemms.program, gemms.launch, gemms.pointer
+        self._moe_layers = itertools.count()
 
     @property
     def decoding(self) -> bool:
@@ -55,10 +59,10 @@ class CudaOps:
     def embed(self, table: Weight) -> Projected:
         spec, work, fields = self.tuning.spec, self.work, self.step.fields
         self._launch(
-            rows.embed,
+            embed,
             (self.step.rows,),
             *(work.residual, work.angles, work.live, self._pointer(table), work.frequencies, work.last_tokens),
-            *(fields.token_ids, fields.positions, fields.seats),
+            *(fields.token_ids, fields.positions, fields.request_slots),
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=next_power_of_2(spec.hidden_size),
             HALF=spec.head_dim // 2,
@@ -78,10 +82,10 @@ class CudaOps:
         self, hidden: Projected, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
     ) -> Pointer:
         spec, work = self.tuning.spec, self.work
-        parts, bias, splits = self._products.project(self._norm(hidden, norm), qkv, self.step.rows)
+        parts, bias, splits = self._gemms.project(self._norm(hidden, norm), qkv, self.step.rows)
         head_block = 4 if splits > 1 else 16
         self._launch(
-            rows.rotate_and_cache,
+            rotate_and_cache,
             (self.step.rows, cdiv(spec.heads + 2 * spec.kv_heads, head_block)),
             *(work.queries, self.cache.layer(layer), parts, bias, *map(self._pointer, head_norms or (None, None))),
             *(work.angles, work.live, self.step.fields.cache_slots),
@@ -98,30 +102,30 @@ class CudaOps:
         self._cached(layer)
         return work.queries
 
-    def project_latent(self, hidden: Projected, norm: Weight, weights: LatentWeights, layer: int) -> Pointer:
-        spec, work, count, products = self.tuning.spec, self.work, self.step.rows, self._products
-        assert spec.latent is not None
+    def project_mla(self, hidden: Projected, norm: Weight, weights: MLAWeights, layer: int) -> Pointer:
+        spec, work, count, gemms = self.tuning.spec, self.work, self.step.rows, self._gemms
+        assert spec.mla is not None
         normed, queries, width = self._norm(hidden, norm), work.scratch.cast(spec.dtype), weights.down.shape[0]
         if weights.query:
-            parts, _, splits = products.project(normed, Linear(weights.down), count)
+            parts, _, splits = gemms.project(normed, Linear(weights.down), count)
         else:
-            parts, splits = products.multiply(queries, normed, weights.down, count), 1
+            parts, splits = gemms.multiply(queries, normed, weights.down, count), 1
         self._launch(
-            latent.cache_latent,
+            cache_latent,
             (count,),
             *(work.attended, self.cache.layer(layer), parts, self._pointer(weights.query and weights.query[0])),
             *(self._pointer(weights.norm), work.angles, work.live, self.step.fields.cache_slots),
             QUERY_WIDTH=width - spec.slot_width,
-            RANK=spec.latent.rank,
+            RANK=spec.mla.rank,
             HALF=spec.head_dim // 2,
             INTERLEAVED=spec.rotary.interleaved,
             SPLITS=splits,
-            EPS=spec.latent.norm_eps,
+            EPS=spec.mla.norm_eps,
             warps=8,
         )
         self._cached(layer)
         if weights.query:
-            products.multiply(queries, work.attended, weights.query[1], count)
+            gemms.multiply(queries, work.attended, weights.query[1], count)
             width = weights.query[1].shape[0]
         scale = spec.score_scale * spec.value_width**0.5  # attention divides by that root
         return self._by_head(work.queries, queries, width, weights.up, work.angles, scale)
@@ -136,7 +140,7 @@ class CudaOps:
                 "attend", max(step.item_count, 1), step.tile, layer, work.attended, None, None, step.items, queries
             )
             return work.attended
-        parts = work.scratch.cast("float32"), work.log_masses, step.fields.first_parts
+        parts = work.scratch.cast("float32"), work.lses, step.fields.first_parts
         self._attend("attend", step.tile.items, step.tile, layer, *parts, step.items, queries)
         ratio_block = next_power_of_2(self.tuning.ratio)
         merging = {"RATIO_BLOCK": ratio_block, "PART_BLOCK": max(step.last_tile.merged_rows // ratio_block, 1)}
@@ -145,22 +149,22 @@ class CudaOps:
         return work.attended
 
     def project_gated(self, hidden: Projected, norm: Weight, gate_up: Linear) -> Pointer:
-        return self._products.gated(self._norm(hidden, norm), gate_up, self.step.rows)
+        return self._gemms.gated(self._norm(hidden, norm), gate_up, self.step.rows)
 
     def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
-        count, bias, products = self.step.rows, self._pointer(linear.bias), self._products
-        if self.links.tensor:
+        count, bias, gemms = self.step.rows, self._pointer(linear.bias), self._gemms
+        if self.communicators.tensor:
             out = self.work.scratch.cast(self.tuning.spec.dtype)
-            return self._summed_over_ranks(products.multiply(out, inputs, linear.weight, count), bias)
-        if self.tuning.product(count, linear.weight, splittable=True) or self.tuning.spec.scales.residual != 1:
-            return products.project(inputs, linear, count)
-        products.multiply(self.work.residual, inputs, linear.weight, count, add=True)
+            return self._summed_over_ranks(gemms.multiply(out, inputs, linear.weight, count), bias)
+        if self.tuning.gemm(count, linear.weight, splittable=True) or self.tuning.spec.scales.residual != 1:
+            return gemms.project(inputs, linear, count)
+        gemms.multiply(self.work.residual, inputs, linear.weight, count, add=True)
         return Projected(None, bias, 0)
 
     def add_experts(
-        self, hidden: Projected, norm: Weight, experts: Experts, image_experts: Experts | None
+        self, hidden: Projected, norm: Weight, experts: MoEWeights, image_experts: MoEWeights | None
     ) -> Projected:
-        space, layer, images = self.work.experts, next(self._mixtures), self.images
+        space, layer, images = self.work.experts, next(self._moe_layers), self.images
         normed = self._norm(hidden, norm, space.unrounded if experts.router.dtype else None)
         if image_experts and images:
             self._mix(space.mixed, experts, images.text_live, layer)
@@ -171,8 +175,8 @@ class CudaOps:
         if not experts.shared:
             return self._summed_over_ranks(space.mixed, None)
         gate_up, down = experts.shared
-        gated = self._products.gated(normed, gate_up, self.step.rows)
-        self._products.multiply(space.mixed, gated, down.weight, self.step.rows, add=True)
+        gated = self._gemms.gated(normed, gate_up, self.step.rows)
+        self._gemms.multiply(space.mixed, gated, down.weight, self.step.rows, add=True)
         return self._summed_over_ranks(space.mixed, self._pointer(down.bias))
 
     def sample(self, hidden: Projected, norm: Weight, head: Weight) -> None:
@@ -181,16 +185,16 @@ class CudaOps:
         vocabulary: dict[str, Any] = {"VOCAB": spec.vocab_size, "LIMIT": spec.vocab_limit}
         for first in range(0, self.step.rows, LOGIT_ROWS):
             count = min(self.step.rows - first, LOGIT_ROWS)
-            fields = Fields._make(pointer.plus(first) for pointer in self.step.fields)
-            self._products.multiply(logits, normed.plus(first * spec.hidden_size), head, count)
+            fields = TokenFields._make(pointer.plus(first) for pointer in self.step.fields)
+            self._gemms.multiply(logits, normed.plus(first * spec.hidden_size), head, count)
             self._launch(
-                sampling.remove_banned,
+                sampler.remove_banned,
                 (count,),
                 *(work.banned, logits, work.id_lists, fields.temperature, fields.ban_start, fields.ban_end),
                 **vocabulary,
             )
             self._launch(
-                sampling.summarise_blocks,
+                sampler.summarise_blocks,
                 (cdiv(spec.vocab_limit, 4 * SAMPLING_BLOCK), count),
                 *(work.block_tops, work.block_masses, logits, fields.temperature),
                 **vocabulary,
@@ -198,10 +202,10 @@ class CudaOps:
                 GROUP=4,
             )
             self._launch(
-                sampling.draw,
+                sampler.draw,
                 (count,),
                 *(self.results, work.last_tokens, logits, work.block_tops, work.block_masses, work.gathered),
-                *(work.banned, work.id_lists, work.live.plus(first), fields.seats, fields.result_rows),
+                *(work.banned, work.id_lists, work.live.plus(first), fields.request_slots, fields.result_rows),
                 *(fields.temperature, fields.top_p, fields.min_p, fields.block_draw, fields.token_draw, fields.top_k),
                 *(fields.stop_start, fields.stop_end),
                 **vocabulary,
@@ -213,9 +217,9 @@ class CudaOps:
     def _norm(self, hidden: Projected, gain: Weight, unrounded: Pointer | None = None, scale: float = 1) -> Pointer:
         spec, work = self.tuning.spec, self.work
         block = max(next_power_of_2(spec.hidden_size), FP8_BLOCK)
-        quantised = self._products.in_fp8(work.quantised_normed, self.step.rows) if spec.quantization else (None,) * 3
+        quantised = self._gemms.in_fp8(work.quantised_normed, self.step.rows) if spec.quantization else (None,) * 3
         self._launch(
-            rows.add_and_norm,
+            add_and_norm,
             (self.step.rows,),
             *(work.normed, unrounded, *quantised),
             *(work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
@@ -236,17 +240,17 @@ class CudaOps:
     def _by_head(
         self, out: Pointer, inputs: Pointer, stride: int, up: Weight, angles: Pointer | None, scale: float
     ) -> Pointer:
-        spec, tile = self.tuning.spec, self.tuning.head_product(self.step.rows)
-        assert spec.latent is not None
-        width = spec.latent.rank if angles else spec.latent.value_dim
+        spec, tile = self.tuning.spec, self.tuning.head_gemm(self.step.rows)
+        assert spec.mla is not None
+        width = spec.mla.rank if angles else spec.mla.value_dim
         self._launch(
-            latent.multiply_by_head,
+            multiply_by_head,
             (cdiv(width, tile.width), spec.heads, cdiv(self.step.rows, tile.rows)),
             *(out, inputs, self._pointer(up), angles, self.step.rows),
             INPUT_STRIDE=stride,
-            RANK=spec.latent.rank,
-            KEY_DIM=spec.latent.key_dim,
-            VALUE_DIM=spec.latent.value_dim,
+            RANK=spec.mla.rank,
+            KEY_DIM=spec.mla.key_dim,
+            VALUE_DIM=spec.mla.value_dim,
             HALF=spec.head_dim // 2,
             INTERLEAVED=spec.rotary.interleaved,
             SCALE=scale,
@@ -258,9 +262,14 @@ class CudaOps:
         )
         return out
 
-    def _mix(self, out: Pointer, experts: Experts, live: Pointer, layer: int, first_id: int = 0) -> None:
+    def _mix(self, out: Pointer, experts: MoEWeights, live: Pointer, layer: int, first_id: int = 0) -> None:
         """Puts the normed rows through the routed experts. Those that are not `live` get zeros."""
-        space, exchange, size, vote = self.work.experts, self.links.exchange, self.tuning.spec.hidden_size, self.vote
+        space, exchange, size, vote = (
+            self.work.experts,
+            self.communicators.exchange,
+            self.tuning.spec.hidden_size,
+            self.vote,
+        )
         total = vote.most_tokens if vote else self.step.rows
         self._route(experts, live, total, layer, first_id)
         held, top_k = HeldExperts(self.tuning, self.weights, self.work, experts), space.routing.top_k
@@ -273,11 +282,11 @@ class CudaOps:
             routed = Routed(count, self.work.normed.plus(first * size), *routing, out.plus(first * size))
             self.program += exchange.mix(routed, held, all_decoding) if exchange else held.run(routed)
 
-    def _route(self, experts: Experts, live: Pointer, total: int, layer: int, first_id: int) -> None:
+    def _route(self, experts: MoEWeights, live: Pointer, total: int, layer: int, first_id: int) -> None:
         space, count, routing = self.work.experts, self.step.rows, self.work.experts.routing
         inputs = space.unrounded if experts.router.dtype else self.work.normed
-        logits, _, splits = self._products.project(inputs, Linear(experts.router), count, exact=True)
-        sharers = self.links.ranks.tensor if self.links.exchange else Shard()
+        logits, _, splits = self._gemms.project(inputs, Linear(experts.router), count, exact=True)
+        sharers = self.communicators.ranks.tensor if self.communicators.exchange else Shard()
         self._launch(
             route,
             (total,),
@@ -298,17 +307,19 @@ class CudaOps:
         )
 
     def _summed_over_ranks(self, part: Pointer, bias: Pointer | None) -> Projected:
-        if self.links.tensor:
-            self.program.append(self.links.tensor.all_reduce(part, self.step.rows * self.tuning.spec.hidden_size))
+        if self.communicators.tensor:
+            self.program.append(
+                self.communicators.tensor.all_reduce(part, self.step.rows * self.tuning.spec.hidden_size)
+            )
         return Projected(part, bias, 1)
 
     def _attend(
         self, name: str, programs: int, tile: AttentionTile, layer: int, *args: Pointer | int | None, **tiling: Any
     ) -> None:
-        spec, fixed = self.tuning.spec, self.tuning.hopper_attention
+        spec, fixed = self.tuning.spec, self.tuning.hopper_mla
         tiling |= {"DIM_BLOCK": self.tuning.dim_block, "BLOCK_M": tile.rows, "BLOCK_N": tile.slots}
         self._launch(
-            getattr(hopper_attention if fixed else attention, name),
+            getattr(hopper_mla if fixed else attention, name),
             (self.tuning.groups, programs),
             *(*args, self.cache.layer(layer), self.work.page_table, spec.max_pages),
             HEADS=spec.heads,

@@ -7,21 +7,21 @@ from typing import NamedTuple
 import numpy as np
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.batch import Ints, places_in_runs
 from rollout_kernels.cuda.buffers import Weights, Workspace
 from rollout_kernels.cuda.kernels import vision as kernels
-from rollout_kernels.cuda.kernels.rows import add_and_norm
-from rollout_kernels.cuda.memory import DeviceMemory, Layout
-from rollout_kernels.cuda.runtime import ITEM_BYTES, Call, Launch, Pointer, Product, Program, Runtime, launch
+from rollout_kernels.cuda.kernels.norm import add_and_norm
+from rollout_kernels.cuda.runtime import ITEM_BYTES, BlasGemm, Call, Launch, Pointer, Program, Runtime, launch
+from rollout_kernels.cuda.runtime.memory import DeviceMemory, Layout
 from rollout_kernels.cuda.tuning import PREFILL_TOKENS, AttentionTile, Tuning
-from rollout_kernels.model import Linear, Weight
-from rollout_kernels.vision import Clip, LayerNorm, VisionSpec, Visuals, frame_sizes
+from rollout_kernels.interface.batch import Clip, Ints, MultimodalInputs, places_in_runs
+from rollout_kernels.interface.layers import Linear, Weight
+from rollout_kernels.interface.vision import LayerNorm, VisionSpec, frame_sizes
 
 COLUMNS = 1024  # that one program of a row-wise kernel takes
 
 
 class TowerSpace:
-    """One round's activations. They lie over the decoder's, which are not in use yet, and may reach beyond them."""
+    """One encoder batch's activations. They lie over the decoder's, not in use yet, and may reach beyond them."""
 
     def __init__(self, work: Workspace, tuning: Tuning, tower: VisionSpec, patches: int) -> None:
         layout, dtype, width = Layout(work.normed.address), tuning.spec.dtype, tower.width
@@ -37,7 +37,7 @@ class TowerSpace:
 
 
 class StepImages(NamedTuple):
-    """For a step with `Visuals`, which is never a graph."""
+    """For a step with `MultimodalInputs`, which is never a graph."""
 
     placing: Program  # follows `embed`: replaces the placeholders' rows and all angles, and fills the next two
     text_live: Pointer
@@ -62,16 +62,16 @@ class Images:
         self.features = layout.take(spec.dtype, 0)  # last, as a large image needs more
 
     def wake(self) -> None:
-        """Takes enough for any round but one of a single larger clip, before the cache can take it."""
+        """Takes enough for any encoder batch but one of a single larger clip, before the cache can take it."""
         self._make_room(PREFILL_TOKENS * self.tower.merge**2)
 
-    def prepare(self, visuals: Visuals, rows: int) -> StepImages:
+    def prepare(self, multimodal: MultimodalInputs, rows: int) -> StepImages:
         spec, work = self.tuning.spec, self.work
         tokens = np.zeros((rows, 4), np.int32)
-        tokens[: visuals.positions.shape[1], :3], tokens[visuals.image_rows, 3] = visuals.positions.T, 1
-        program: list[Launch | Product | Call] = [
+        tokens[: multimodal.positions.shape[1], :3], tokens[multimodal.image_rows, 3] = multimodal.positions.T, 1
+        program: list[Launch | BlasGemm | Call] = [
             self.upload(self._tokens, tokens),
-            self.upload(self._image_rows, visuals.image_rows),
+            self.upload(self._image_rows, multimodal.image_rows),
             launch(
                 kernels.mark_tokens,
                 (rows,),
@@ -82,7 +82,7 @@ class Images:
                 warps=1,
             ),
         ]
-        for clips, features, targets in visuals.rounds:
+        for clips, features, targets in multimodal.encoder_batches:
             if clips:
                 encoding = Encoding(self, self._make_room(int(frame_sizes(clips).sum())), clips)
                 self.tower.forward(encoding)
@@ -90,7 +90,7 @@ class Images:
             program += self.upload(self._targets, targets), self.upload(self._sources, features)
             lists = self._targets, self._sources
             program.append(_copy_rows(work.residual, self.features, *lists, len(targets), spec.hidden_size))
-        count, lists = len(visuals.image_rows), (self._image_rows, self._image_rows)
+        count, lists = len(multimodal.image_rows), (self._image_rows, self._image_rows)
         merging = []
         if count and spec.routing:
             merging.append(_copy_rows(work.experts.mixed, self._mixed, *lists, count, spec.hidden_size))
@@ -109,7 +109,7 @@ class Images:
         return space
 
 
-class Rows(NamedTuple):
+class Activations(NamedTuple):
     values: Pointer
     height: int
     width: int
@@ -127,27 +127,27 @@ class Encoding:
             AttentionTile(128, 64, 8, 3, items=0) if head_bytes <= 192 else AttentionTile(32, 32, 4, 2, items=0)
         )
         self._items = _frame_items(frame_sizes(clips), self._tile.rows)
-        self.program: list[Launch | Product | Call] = [
+        self.program: list[Launch | BlasGemm | Call] = [
             images.upload(space.items, self._items),
             images.upload(space.angles, self._tower.patch_angles(clips)),
             images.upload(space.pairs, self._tower.frame_pairs(clips)),
         ]
 
-    def patches(self) -> Rows:
+    def patches(self) -> Activations:
         space, count, width = self._space, 0, self._tower.patch_values
         for clip in self._clips:
             self.program.append(self._images.upload(space.pixels.plus(count * width), clip.pixels))
             count += len(clip.pixels)
         self.program.append(_copy_rows(space.gathered, space.pixels, None, None, count, width))
-        return Rows(space.gathered, count, width)
+        return Activations(space.gathered, count, width)
 
-    def project(self, inputs: Rows, linear: Linear) -> Rows:
+    def project(self, inputs: Activations, linear: Linear) -> Activations:
         return self._multiply(self._space.stream, inputs, linear)
 
-    def add_projection(self, hidden: Rows, inputs: Rows, linear: Linear) -> Rows:
+    def add_projection(self, hidden: Activations, inputs: Activations, linear: Linear) -> Activations:
         return self._multiply(hidden.values, inputs, linear, add=True)
 
-    def layer_norm(self, hidden: Rows, norm: LayerNorm) -> Rows:
+    def layer_norm(self, hidden: Activations, norm: LayerNorm) -> Activations:
         out, block = self._space.normed, next_power_of_2(hidden.width)
         self.program.append(
             launch(
@@ -160,9 +160,9 @@ class Encoding:
                 warps=min(max(block // 512, 1), 8),
             )
         )
-        return Rows(out, hidden.height, hidden.width)
+        return Activations(out, hidden.height, hidden.width)
 
-    def attend(self, inputs: Rows, qkv: Linear) -> Rows:
+    def attend(self, inputs: Activations, qkv: Linear) -> Activations:
         space, tile, heads = self._space, self._tile, self._tower.heads
         projected, head_dim = self._multiply(space.wide, inputs, qkv), inputs.width // heads
         front = max(next_power_of_2(head_dim) // 2, 16)
@@ -192,18 +192,18 @@ class Encoding:
         ]
         return inputs
 
-    def project_gelu(self, inputs: Rows, linear: Linear, quick: bool) -> Rows:
+    def project_gelu(self, inputs: Activations, linear: Linear, quick: bool) -> Activations:
         values, height, width, bias = self._multiply(self._space.wide, inputs, linear)
         grid = height, cdiv(width, COLUMNS)
         self.program.append(launch(kernels.gelu, grid, values, bias, WIDTH=width, BLOCK=COLUMNS, QUICK=quick))
-        return Rows(values, height, width)
+        return Activations(values, height, width)
 
-    def pair_frames(self, inputs: Rows) -> Rows:
+    def pair_frames(self, inputs: Activations) -> Activations:
         space, count = self._space, 2 * sum(map(self._tower.feature_count, self._clips))
         self.program.append(_copy_rows(space.gathered, inputs.values, None, space.pairs, count, inputs.width))
-        return Rows(space.gathered, count, inputs.width)
+        return Activations(space.gathered, count, inputs.width)
 
-    def keep_features(self, hidden: Rows, norm: Weight) -> None:
+    def keep_features(self, hidden: Activations, norm: Weight) -> None:
         self.program.append(
             launch(
                 add_and_norm,
@@ -229,12 +229,12 @@ class Encoding:
             )
         )
 
-    def _multiply(self, out: Pointer, inputs: Rows, linear: Linear, add: bool = False) -> Rows:
+    def _multiply(self, out: Pointer, inputs: Activations, linear: Linear, add: bool = False) -> Activations:
         width, depth = linear.weight.shape
         height, weight = inputs.height * inputs.width // depth, self._pointers[linear.weight]
-        scratch = self._images.work.product_scratch
-        self.program.append(Product(out, inputs.values, weight, height, width, depth, scratch, add))
-        return Rows(out, height, width, self._pointers[linear.bias] if linear.bias else None)
+        scratch = self._images.work.gemm_scratch
+        self.program.append(BlasGemm(out, inputs.values, weight, height, width, depth, scratch, add))
+        return Activations(out, height, width, self._pointers[linear.bias] if linear.bias else None)
 
 
 def _copy_rows(

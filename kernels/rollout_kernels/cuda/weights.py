@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton.language as tl
 
-from rollout_kernels.batch import places_in_runs
-from rollout_kernels.copies import Adapted, Copy, parts_of
 from rollout_kernels.cuda.buffers import scales_of
-from rollout_kernels.cuda.kernels.copy import MATRIX_WIDTH, TILES_PER_JOB, copy_pieces
-from rollout_kernels.cuda.memory import DeviceMemory, Layout, round_up
-from rollout_kernels.cuda.runtime import Chip, Pointer, Runtime, launch
-from rollout_kernels.device import Device
+from rollout_kernels.cuda.kernels.copy import MATRIX_WIDTH, TILES_PER_TASK, copy_pieces
+from rollout_kernels.cuda.runtime import DeviceProperties, Pointer, Runtime, launch
+from rollout_kernels.cuda.runtime.memory import DeviceMemory, Layout, round_up
 from rollout_kernels.frameworks import framework_of, view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8, TensorView
-from rollout_kernels.model import FP8_BLOCK, Weight
+from rollout_kernels.interface.batch import places_in_runs
+from rollout_kernels.interface.copies import Adapted, Copy, parts_of
+from rollout_kernels.interface.device import Device
+from rollout_kernels.interface.layers import FP8_BLOCK, Weight
 
 STAGING_BYTES = 256 << 20  # at a time, unless one tensor is larger
 _TILES = {"columns": (16, 512), "rows": (64, 128), None: (32, 64)}
@@ -35,7 +35,7 @@ class Source(NamedTuple):
     scale_bits: int
 
 
-class Kind(NamedTuple):
+class CopyVariant(NamedTuple):
     """Pieces of one kind share a launch."""
 
     source: str
@@ -123,8 +123,8 @@ class WeightWriter:
         program = []
         for kind, indices in kinds.items():
             tile_rows, tile_columns = _tile(kind)
-            jobs = _jobs(np.array(indices), table, tile_rows, tile_columns, downwards=bool(kind.factors))
-            uploads.append((layout.take("int32", jobs.size), jobs))
+            tasks = _tasks(np.array(indices), table, tile_rows, tile_columns, downwards=bool(kind.factors))
+            uploads.append((layout.take("int32", tasks.size), tasks))
             constants = {
                 "SOURCE": tl.uint8 if kind.source == FP8 else triton_type(kind.source),
                 "TARGET": triton_type(kind.target),
@@ -138,12 +138,12 @@ class WeightWriter:
                 "BLOCK_COLUMNS": tile_columns,
                 "BLOCK_RANK": min(kind.rank, _RANK_STEP),
                 "RANK_STEPS": -(-kind.rank // _RANK_STEP),
-                "STAGES": 1 if copies[0].verify else _stages(kind, self._runtime.chip.shared_memory),
+                "STAGES": 1 if copies[0].verify else _stages(kind, self._runtime.properties.shared_memory),
             }
-            warps = _warps(kind, self._runtime.chip)
+            warps = _warps(kind, self._runtime.properties)
             program.append(
                 launch(
-                    copy_pieces, (len(jobs),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=warps, **constants
+                    copy_pieces, (len(tasks),), uploads[0][0], uploads[1][0], uploads[-1][0], warps=warps, **constants
                 )
             )
         self._memory.require(self.tables, layout.size, "the tables of the weight copy")
@@ -153,7 +153,7 @@ class WeightWriter:
         self._runtime.download(self.tables.address, failed)
         return [copies[index] for index in np.flatnonzero(failed)]
 
-    def _piece(self, copy: Copy, source: Source) -> tuple[tuple[int, ...], Kind]:
+    def _piece(self, copy: Copy, source: Source) -> tuple[tuple[int, ...], CopyVariant]:
         target = self._targets[copy.target]
         base, *factors = copy.oriented(source.parts)
         if len(copy.target.shape) == 1:  # a vector is copied as one row
@@ -164,7 +164,7 @@ class WeightWriter:
             address = target.plus(copy.target_row * columns).address
             matrix = _matrix(base, copy, copy.source_row, copy.rows, copy.source_column, columns)
         axis = None if address % 16 else _contiguous_axis(*matrix)
-        kind, scale_rows = Kind(base.dtype, target.dtype, axis, copy.target.scale_rows), copy.target.scale_rows
+        kind, scale_rows = CopyVariant(base.dtype, target.dtype, axis, copy.target.scale_rows), copy.target.scale_rows
         scales = scale_rows and scales_of(copy.target, target, copy.target_row // scale_rows).address
         if not factors:
             return (address, *matrix, *_NO_FACTORS, scales), kind
@@ -185,17 +185,17 @@ def triton_type(dtype: str) -> Any:
     return tl.float8e4nv if dtype == FP8 else getattr(tl, dtype)
 
 
-def _tile(kind: Kind) -> tuple[int, int]:
+def _tile(kind: CopyVariant) -> tuple[int, int]:
     return (FP8_BLOCK, FP8_BLOCK) if kind.scale_rows else _ADAPTED_TILE if kind.factors else _TILES[kind.axis]
 
 
-def _warps(kind: Kind, chip: Chip) -> int:
-    if kind.factors and chip.capability // 10 == 10:
+def _warps(kind: CopyVariant, properties: DeviceProperties) -> int:
+    if kind.factors and properties.capability // 10 == 10:
         return 16  # with 4 or 8, Triton gives each of the rank's steps its own tensor memory, and runs out
     return 4 if kind.factors and not kind.scale_rows else 8
 
 
-def _stages(kind: Kind, shared_memory: int) -> int:
+def _stages(kind: CopyVariant, shared_memory: int) -> int:
     """A product takes so many registers that a multiprocessor runs one block, which must load tiles ahead."""
     if not (kind.factors and kind.axis):
         return 1
@@ -222,10 +222,10 @@ def _contiguous_axis(address: int, rows: int, columns: int, row_stride: int, col
     return "rows" if row_stride == 1 and column_stride % 8 == 0 and rows % 8 == 0 else None
 
 
-def _jobs(indices: np.ndarray, pieces: np.ndarray, tile_rows: int, tile_columns: int, downwards: bool) -> np.ndarray:
+def _tasks(indices: np.ndarray, pieces: np.ndarray, tile_rows: int, tile_columns: int, downwards: bool) -> np.ndarray:
     down, across = -(-pieces[indices, 2] // tile_rows), -(-pieces[indices, 3] // tile_columns)
     strides = across if downwards else np.ones_like(across)
-    counts = -(-(down * across // strides) // TILES_PER_JOB.value) * strides
-    job, strides = places_in_runs(counts), np.repeat(strides, counts)
-    firsts = job // strides * strides * TILES_PER_JOB.value + job % strides
+    counts = -(-(down * across // strides) // TILES_PER_TASK.value) * strides
+    task, strides = places_in_runs(counts), np.repeat(strides, counts)
+    firsts = task // strides * strides * TILES_PER_TASK.value + task % strides
     return np.stack([np.repeat(indices, counts), firsts], 1).astype(np.int32)

@@ -8,8 +8,8 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks.views import TensorView, view_array
+from rollout_kernels.interface.device import CPU, Device
 
 NAMES = ("paddle", "torch")
 

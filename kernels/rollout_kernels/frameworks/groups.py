@@ -25,13 +25,13 @@ class Store(Protocol):
         """Never waits: a missing key counts as 0."""
 
 
-class Group(Protocol):
+class ProcessGroup(Protocol):
     native: Any  # the framework's own object
     rank: int
     global_ranks: list[int]
     store: Store
 
-    def split(self, size: int, nonce: int, timeout: float) -> "Group | None":
+    def split(self, size: int, nonce: int, timeout: float) -> "ProcessGroup | None":
         """A new group of this rank's run of `size`, if it can be made. Collective, with one random 24-bit `nonce`."""
 
     def sum(self, values: np.ndarray, timeout: float) -> np.ndarray:
@@ -41,7 +41,7 @@ class Group(Protocol):
         """Only for a group that `split` made."""
 
 
-def borrow(native: Any, model: Any = None) -> Group:
+def borrow(native: Any, model: Any = None) -> ProcessGroup:
     """None stands for all ranks, in the model's framework if both have a group. Raises `ValueError`."""
     if native is not None:
         framework = framework_of(native)
@@ -84,4 +84,4 @@ def within(timeout: float, call: Callable[[], Result]) -> Result:
 
 
 def _module(framework: Framework) -> Any:
-    return importlib.import_module(f"{__package__}.{framework.LAYOUT}_group")
+    return importlib.import_module(f"{__package__}.{framework.LAYOUT}.group")

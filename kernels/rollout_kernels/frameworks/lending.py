@@ -3,8 +3,8 @@
 import ctypes
 from typing import Any
 
-from rollout_kernels.device import Device
 from rollout_kernels.frameworks.views import DLTensor
+from rollout_kernels.interface.device import Device
 
 _CODES = {"int64": (0, 64), "float16": (2, 16), "float32": (2, 32), "bfloat16": (4, 16)}
 _MOST_AXES = 3

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollout_kernels.device import CPU, Device
+from rollout_kernels.interface.device import CPU, Device
 
 FP8 = "float8_e4m3fn"
 FLOAT_BYTES = {FP8: 1, "bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}

@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.batch import PAGE_SIZE, Batch, Ints, Spans, pages_for, places_in_runs
-from rollout_kernels.model import ModelSpec
-from rollout_kernels.paddle.place import Place
+from rollout_kernels.interface.batch import PAGE_SIZE, Batch, Ints, Spans, pages_for, places_in_runs
+from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.paddle.runtime.place import Place
 
 RUN_TOKENS = 64  # longer spans are cut, which bounds their scores and skips most of what a causal mask hides
 SHORT_CONTEXT = 32  # up to here, padding costs less than another size class
@@ -22,7 +22,7 @@ class Runs(NamedTuple):
     first_token: np.ndarray
     tokens: np.ndarray
     keys: np.ndarray
-    seat: np.ndarray
+    request_slot: np.ndarray
     start: np.ndarray
     keys_before_gap: np.ndarray
     gap_width: np.ndarray
@@ -72,7 +72,7 @@ class Attention:
         scores = place.matmul(queries, heads[:kv_heads], transpose=True) + tile.mask
         weights = paddle.nn.functional.softmax(scores)  # on the CPU it gives no denormals, which make products crawl
         log_sums = scores.max(-1) - weights.max(-1).log()  # several times quicker than `logsumexp`
-        means = place.matmul(weights, heads[..., : spec.value_width] if spec.latent else heads[kv_heads:])
+        means = place.matmul(weights, heads[..., : spec.value_width] if spec.mla else heads[kv_heads:])
         group = spec.heads // kv_heads
         return means.reshape([-1, group, spec.value_width]), log_sums.reshape([-1, group, 1])
 
@@ -84,7 +84,7 @@ class Attention:
             key = np.arange(runs.keys.max())
             slot = np.minimum(key, runs.keys - 1)
             slot = runs.start + slot + (slot >= runs.keys_before_gap) * runs.gap_width
-            cache_slots = page_table[runs.seat, slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
+            cache_slots = page_table[runs.request_slot, slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
             visible = runs.keys - (runs.tokens - 1 - token) * causal
             mask = (key >= visible.repeat(self._spec.heads // kv_heads, axis=1)[..., None]) * MASKED
             query_rows = (runs.first_token + token) * kv_heads + np.arange(kv_heads)[:, None, None]
@@ -119,7 +119,7 @@ def _cut(spans: Spans, causal: bool) -> Runs:
         first_token=spans.first_token[span] + before,
         tokens=tokens,
         keys=keys[span] - after * causal,
-        seat=spans.seat[span],
+        request_slot=spans.request_slot[span],
         start=spans.start[span],
         keys_before_gap=(gap_start - spans.start)[span],
         gap_width=gap_width[span],

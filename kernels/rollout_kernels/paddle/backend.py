@@ -11,22 +11,23 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.backend import Channel, Limits, Memory, Peer
-from rollout_kernels.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, Drawn
-from rollout_kernels.copies import Copy
-from rollout_kernels.device import CPU, Device
 from rollout_kernels.frameworks.views import FLOAT_BYTES
-from rollout_kernels.model import ModelSpec, Weight
+from rollout_kernels.interface.backend import Channel, Limits, Memory, Peer
+from rollout_kernels.interface.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, SamplerOutput
+from rollout_kernels.interface.copies import Copy
+from rollout_kernels.interface.device import CPU, Device
+from rollout_kernels.interface.layers import Weight
+from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.ranks import Ranks
 from rollout_kernels.paddle.channel import HostChannel
 from rollout_kernels.paddle.collectives import Collective
-from rollout_kernels.paddle.experts import EmptyStep, Mixer
+from rollout_kernels.paddle.moe import EmptyStep, MoE
 from rollout_kernels.paddle.ops import Step
-from rollout_kernels.paddle.place import open_place
-from rollout_kernels.paddle.sampling import listed_ids
+from rollout_kernels.paddle.runtime.place import open_place
+from rollout_kernels.paddle.sampler import listed_ids
 from rollout_kernels.paddle.weights import copy_on_device, copy_on_host
-from rollout_kernels.ranks import Ranks
 
-SEATS = 512
+REQUEST_SLOTS = 512
 PREFILL_TOKENS = 1024
 
 
@@ -42,15 +43,17 @@ class PaddleBackend:
         self._place = open_place(device, spec.dtype, max_memory, self._bytes(spec.weights))
         self._item_bytes = FLOAT_BYTES[spec.dtype]
         page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * self._item_bytes
-        self.limits = Limits(SEATS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
+        self.limits = Limits(REQUEST_SLOTS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
         self._weights: dict[Weight, Tensor] = {}
         self._cache: list[Tensor] = []  # a layer's is [slots, keys and values]
         self._pages = 0
-        self._features: list[Tensor] = []  # those of the last round of images, once there was one
-        self._next_tokens = np.full(SEATS, FINISHED, np.int32)  # what PREVIOUS_TOKEN stands for, by seat
+        self._features: list[Tensor] = []  # those of the last encoder batch of images, once there was one
+        self._next_tokens = np.full(
+            REQUEST_SLOTS, FINISHED, np.int32
+        )  # what PREVIOUS_TOKEN stands for, by request slot
         self._tensor_shard = Collective(ranks.tensor, ranks.peers, self._place)
         self._expert_shard = Collective(ranks.expert, ranks.peers, self._place)
-        self._mixer = spec.routing and Mixer(spec.routing, self._place, self._weights, ranks.tensor, self._expert_shard)
+        self._moe = spec.routing and MoE(spec.routing, self._place, self._weights, ranks.tensor, self._expert_shard)
         self.exchange = "collectives" if ranks.expert.size > 1 else None
 
     def acquire_weights(self) -> None:
@@ -106,14 +109,14 @@ class PaddleBackend:
                 self._resize_cache(held + extra)
         return self._pages
 
-    def run(self, batch: Batch) -> Callable[[], Drawn | None]:
-        if self._mixer and not len(batch.token_ids):
+    def run(self, batch: Batch) -> Callable[[], SamplerOutput | None]:
+        if self._moe and not len(batch.token_ids):
             with _plain_arithmetic():
-                self._place.compute(partial(self._spec.forward, EmptyStep(self._mixer, batch)))
+                self._place.compute(partial(self._spec.forward, EmptyStep(self._moe, batch)))
             return lambda: None
-        token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.seats], batch.token_ids)
+        token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.request_slots], batch.token_ids)
         with _plain_arithmetic():
-            held = self._weights, self._cache, self._tensor_shard, self._mixer
+            held = self._weights, self._cache, self._tensor_shard, self._moe
             step = Step(self._spec, self._place, *held, batch, token_ids, self._features)
             self._place.compute(partial(self._spec.forward, step))
         if batch.sampling is None:
@@ -121,8 +124,8 @@ class PaddleBackend:
         drawn = step.drawn
         drawn.token_ids[token_ids < 0] = FINISHED
         rows, stop_ids = listed_ids(batch.id_lists, batch.sampling.stop_start, batch.sampling.stop_end)
-        self._next_tokens[batch.seats] = drawn.token_ids
-        self._next_tokens[batch.seats[rows[drawn.token_ids[rows] == stop_ids]]] = FINISHED
+        self._next_tokens[batch.request_slots] = drawn.token_ids
+        self._next_tokens[batch.request_slots[rows[drawn.token_ids[rows] == stop_ids]]] = FINISHED
         return lambda: drawn
 
     def release(self, keep_weights: bool) -> None:

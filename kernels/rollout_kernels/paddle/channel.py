@@ -5,10 +5,10 @@ from collections import deque
 import numpy as np
 from paddle import Tensor
 
-from rollout_kernels.backend import Peer
-from rollout_kernels.batch import PAGE_SIZE, Ints
-from rollout_kernels.model import ModelSpec
-from rollout_kernels.paddle.place import Place
+from rollout_kernels.interface.backend import Peer
+from rollout_kernels.interface.batch import PAGE_SIZE, Ints
+from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.paddle.runtime.place import Place
 
 
 class HostChannel:

@@ -5,17 +5,17 @@ import base64
 import numpy as np
 from paddle import Tensor
 
-from rollout_kernels.frameworks import paddle_group
-from rollout_kernels.frameworks.groups import Group, borrow
-from rollout_kernels.paddle.place import Place
-from rollout_kernels.ranks import Peers, Shard
+from rollout_kernels.frameworks.groups import ProcessGroup, borrow
+from rollout_kernels.frameworks.paddle import group as paddle_group
+from rollout_kernels.interface.ranks import Peers, Shard
+from rollout_kernels.paddle.runtime.place import Place
 
 
 class Collective:
     def __init__(self, shard: Shard, peers: Peers | None, place: Place) -> None:
         self.shard = shard
         self._peers, self._place = peers if shard.size > 1 else None, place
-        self._group: Group | None = None
+        self._group: ProcessGroup | None = None
 
     def connect(self) -> None:
         if self._peers and not self._group and (native := self._peers.subgroup(self.shard.size)) is not None:

@@ -8,21 +8,21 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.batch import Batch, Drawn, Ints
-from rollout_kernels.model import Experts, LatentWeights, Linear, ModelSpec, Weight
+from rollout_kernels.interface.batch import Batch, Ints, SamplerOutput, multimodal_of
+from rollout_kernels.interface.layers import Linear, MLAWeights, MoEWeights, Weight
+from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.paddle.attention import Attention
 from rollout_kernels.paddle.collectives import Collective
-from rollout_kernels.paddle.experts import Mixer
-from rollout_kernels.paddle.place import Place
-from rollout_kernels.paddle.sampling import Sampler
+from rollout_kernels.paddle.moe import MoE
+from rollout_kernels.paddle.runtime.place import Place
+from rollout_kernels.paddle.sampler import Sampler
 from rollout_kernels.paddle.vision import Encoding
-from rollout_kernels.vision import visuals_of
 
 
 class Step:
-    """Implements `Ops`. A negative entry in `token_ids` marks a finished seat."""
+    """Implements `Ops`. A negative entry in `token_ids` marks a finished request slot."""
 
-    drawn: Drawn  # set by `sample`
+    drawn: SamplerOutput  # set by `sample`
 
     def __init__(
         self,
@@ -31,15 +31,15 @@ class Step:
         weights: Mapping[Weight, Tensor],
         cache: Sequence[Tensor],
         tensor_shard: Collective,
-        mixer: Mixer | None,
+        moe: MoE | None,
         batch: Batch,
         token_ids: Ints,
         features: list[Tensor],
     ) -> None:
         self._spec, self._place, self._weights, self._cache, self._batch = spec, place, weights, cache, batch
-        self._tensor_shard, self._mixer = tensor_shard, mixer
-        self._visuals, self._features = visuals_of(batch), features
-        self._mixtures = itertools.count()
+        self._tensor_shard, self._moe = tensor_shard, moe
+        self._multimodal, self._features = multimodal_of(batch), features
+        self._moe_layers = itertools.count()
         self._live = live = np.flatnonzero(token_ids >= 0)
         self._token_ids = place.upload(np.maximum(token_ids, 0))
         self._blank = token_ids == spec.blank_token
@@ -58,7 +58,7 @@ class Step:
 
     @property
     def has_images(self) -> bool:
-        return self._visuals is not None
+        return self._multimodal is not None
 
     def embed(self, table: Weight) -> Tensor:
         hidden = self._weights[table].gather(self._token_ids).astype("float32")
@@ -68,8 +68,8 @@ class Step:
 
     def place_images(self, hidden: Tensor) -> Tensor:
         tower, place = self._spec.vision, self._place
-        assert tower and self._visuals
-        for clips, features, rows in self._visuals.rounds:
+        assert tower and self._multimodal
+        for clips, features, rows in self._multimodal.encoder_batches:
             if clips:
                 tower.forward(encoding := Encoding(tower, place, self._weights, self._project, self._norm, clips))
                 self._features[:] = [encoding.features]
@@ -90,26 +90,26 @@ class Step:
         self._write_cache(entries, layer)
         return queries
 
-    def project_latent(self, hidden: Tensor, norm: Weight, weights: LatentWeights, layer: int) -> Tensor:
-        spec, latent, rows = self._spec, self._spec.latent, hidden.shape[0]
-        assert latent is not None
+    def project_mla(self, hidden: Tensor, norm: Weight, weights: MLAWeights, layer: int) -> Tensor:
+        spec, mla, rows = self._spec, self._spec.mla, hidden.shape[0]
+        assert mla is not None
         down = self._multiply(self._norm(hidden, norm), weights.down)
-        queries, compressed, key = down.split([-1, latent.rank, spec.head_dim], axis=1)
+        queries, compressed, key = down.split([-1, mla.rank, spec.head_dim], axis=1)
         if weights.query:
-            queries = self._multiply(self._norm(queries, weights.query[0], latent.norm_eps), weights.query[1])
-        plain, rotated = queries.reshape([rows, spec.heads, -1]).split([latent.key_dim, -1], axis=2)
+            queries = self._multiply(self._norm(queries, weights.query[0], mla.norm_eps), weights.query[1])
+        plain, rotated = queries.reshape([rows, spec.heads, -1]).split([mla.key_dim, -1], axis=2)
         rotated, key = self._rotate(paddle.concat([rotated.flatten(1), key], axis=1)).split([-1, spec.head_dim], axis=1)
-        self._write_cache(paddle.concat([self._norm(compressed, weights.norm, latent.norm_eps), key], axis=1), layer)
-        absorbed = self._by_head(plain * spec.score_scale, weights.up, slice(latent.key_dim), transpose=False)
+        self._write_cache(paddle.concat([self._norm(compressed, weights.norm, mla.norm_eps), key], axis=1), layer)
+        absorbed = self._by_head(plain * spec.score_scale, weights.up, slice(mla.key_dim), transpose=False)
         return paddle.concat([absorbed, rotated.reshape([rows, spec.heads, -1])], axis=2).flatten(1)
 
     def attend(self, queries: Tensor, layer: int) -> Tensor:
         return self._attention(queries, self._cache[layer])
 
     def expand_values(self, attended: Tensor, up: Weight) -> Tensor:
-        assert self._spec.latent is not None
+        assert self._spec.mla is not None
         by_head = attended.reshape([attended.shape[0], self._spec.heads, -1])
-        return self._by_head(by_head, up, slice(self._spec.latent.key_dim, None), transpose=True).flatten(1)
+        return self._by_head(by_head, up, slice(self._spec.mla.key_dim, None), transpose=True).flatten(1)
 
     def project_gated(self, hidden: Tensor, norm: Weight, gate_up: Linear) -> Tensor:
         return self._gated(self._norm(hidden, norm), gate_up)
@@ -117,15 +117,17 @@ class Step:
     def add_projection(self, hidden: Tensor, inputs: Tensor, linear: Linear) -> Tensor:
         return self._add(hidden, self._multiply(inputs, linear.weight), linear.bias)
 
-    def add_experts(self, hidden: Tensor, norm: Weight, experts: Experts, image_experts: Experts | None) -> Tensor:
-        assert self._mixer is not None
+    def add_experts(
+        self, hidden: Tensor, norm: Weight, experts: MoEWeights, image_experts: MoEWeights | None
+    ) -> Tensor:
+        assert self._moe is not None
         inputs = self._norm(hidden, norm)
-        if image_experts and self._visuals:
-            term, chosen = self._mixer.mix_apart(inputs, self._live, self._visuals.image_rows, experts, image_experts)
+        if image_experts and self._multimodal:
+            term, chosen = self._moe.mix_apart(inputs, self._live, self._multimodal.image_rows, experts, image_experts)
         else:
-            term, chosen = self._mixer.mix(inputs, self._live, experts)
+            term, chosen = self._moe.mix(inputs, self._live, experts)
         if self._batch.routes is not None:
-            self._batch.routes[:, next(self._mixtures)] = chosen
+            self._batch.routes[:, next(self._moe_layers)] = chosen
         if experts.shared is None:
             return self._add(hidden, term, None)
         gate_up, down = experts.shared
@@ -187,12 +189,12 @@ class Step:
         scale the queries and pass the values through, which saves ops in every layer."""
         spec, rotary = self._spec, self._spec.rotary
         positions = self._batch.positions[:, None]
-        if self._visuals and spec.vision:
+        if self._multimodal and spec.vision:
             pairs = np.arange(len(rotary.frequencies))
-            positions = self._visuals.positions[np.where(pairs < spec.vision.spatial_pairs, 1 + pairs % 2, 0)].T
+            positions = self._multimodal.positions[np.where(pairs < spec.vision.spatial_pairs, 1 + pairs % 2, 0)].T
         angles = positions.astype(np.float32) * rotary.frequencies
         cos, sin = np.cos(angles) * rotary.scale, np.sin(angles) * rotary.scale
-        value_heads = 0 if spec.latent else spec.kv_heads
+        value_heads = 0 if spec.mla else spec.kv_heads
         kinds = self._place.upload(np.repeat(range(3), [spec.heads, spec.kv_heads, value_heads]))
 
         def spread(first: np.ndarray, second: np.ndarray, value: float) -> Tensor:

@@ -6,9 +6,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.model import Linear, Weight
-from rollout_kernels.paddle.place import Place
-from rollout_kernels.vision import Clip, LayerNorm, VisionSpec, frame_sizes
+from rollout_kernels.interface.batch import Clip
+from rollout_kernels.interface.layers import Linear, Weight
+from rollout_kernels.interface.vision import LayerNorm, VisionSpec, frame_sizes
+from rollout_kernels.paddle.runtime.place import Place
 
 
 class Encoding:

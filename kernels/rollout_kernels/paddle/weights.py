@@ -8,13 +8,13 @@ import paddle
 from paddle import Tensor
 
 from rollout_kernels import frameworks
-from rollout_kernels.copies import Copy, Scaled, parts_of
-from rollout_kernels.device import CPU
-from rollout_kernels.paddle.place import Place
+from rollout_kernels.interface.copies import Copy, Scaled, parts_of
+from rollout_kernels.interface.device import CPU
+from rollout_kernels.paddle.runtime.place import Place
 
 STRIP_ROWS = 128  # few enough that a strip is transposed, and then checked, within the processor's cache
 
-Cut = tuple[slice, ...]
+Slices = tuple[slice, ...]
 
 
 def copy_on_host(tensor: Any, copy: Copy, weight: Tensor) -> bool:
@@ -57,7 +57,7 @@ def _unscaled(tensor: Any, copy: Copy) -> tuple[Any, Copy]:
     return tensor.numpy(copy.source_matrix), copy._replace(source_matrix=None)
 
 
-def _cuts(parts: Sequence[Any], copy: Copy) -> list[tuple[Any, Cut]]:
+def _cuts(parts: Sequence[Any], copy: Copy) -> list[tuple[Any, Slices]]:
     """The base, then any factors in the order in which they multiply to the weight's [out, in]."""
     rows = slice(copy.source_row, copy.source_row + copy.rows)
     if len(copy.target.shape) == 1:
@@ -67,14 +67,14 @@ def _cuts(parts: Sequence[Any], copy: Copy) -> list[tuple[Any, Cut]]:
     return list(zip(copy.oriented(parts), cuts, strict=False))
 
 
-def _part(source: Any, cut: Cut, copy: Copy) -> Any:
+def _part(source: Any, cut: Slices, copy: Copy) -> Any:
     """Of a NumPy array or a Paddle tensor."""
     if copy.source_matrix is not None:
         source = source[copy.source_matrix]
     return (source.T if copy.transposed else source)[cut]
 
 
-def _on_device(tensor: Any, cut: Cut, copy: Copy, place: Place) -> Tensor:
+def _on_device(tensor: Any, cut: Slices, copy: Copy, place: Place) -> Tensor:
     view = frameworks.view(tensor)
     if view.device == CPU:
         array = np.ascontiguousarray(_part(view.numpy(), cut, copy))

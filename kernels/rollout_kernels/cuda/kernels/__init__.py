@@ -1,1 +1,1 @@
-"""Triton kernels. Activations are row-major and contiguous, and arithmetic outside products is float32."""
+"""Triton kernels. Activations are row-major and contiguous, and arithmetic outside GEMMs is float32."""

@@ -7,8 +7,8 @@ instead, whose first DIM channels are also its value.
 import triton
 import triton.language as tl
 
-from rollout_kernels import batch
-from rollout_kernels.cuda.kernels.overlap import prefetch, start_next, wait_for_inputs
+from rollout_kernels.cuda.kernels.pdl import prefetch, start_next, wait_for_inputs
+from rollout_kernels.interface import batch
 
 PAGE_SIZE = tl.constexpr(batch.PAGE_SIZE)
 
@@ -126,10 +126,10 @@ def _attend_item(
     token = tl.arange(0, BLOCK_M) // RATIO
     head = tl.program_id(0) * RATIO + tl.arange(0, BLOCK_M) % RATIO
     channel = tl.arange(0, DIM_BLOCK)[None, :]
-    row, count, seat = tl.load(item) + token, tl.load(item + 1), tl.load(item + 2)
+    row, count, request_slot = tl.load(item) + token, tl.load(item + 1), tl.load(item + 2)
     start, end, gap = tl.multiple_of(tl.load(item + 3), PAGE_SIZE), tl.load(item + 4), tl.load(item + 5)
     keys = cache if ROTATED else cache + tl.program_id(0) * _page_width(1, DIM, 0)
-    pages = page_table + seat.to(tl.int64) * max_pages
+    pages = page_table + request_slot.to(tl.int64) * max_pages
     opening = look_up(pages, start, end, BLOCK_N)
     result_row = row if first_parts is None else tl.load(first_parts + row, token < count, 0) + tl.load(item + 6)
     if WAIT and not CAUSAL and DIM % 8 == 0 and not ROTATED:  # memory is idle while the queries are made
@@ -169,7 +169,7 @@ def _attend_item(
 @triton.jit
 def attend(
     out: tl.tensor,
-    log_masses: tl.tensor,
+    lses: tl.tensor,
     first_parts: tl.tensor,
     items: tl.tensor,
     queries: tl.tensor,
@@ -188,12 +188,12 @@ def attend(
     """Without `first_parts` this is causal prefill, and `out` is the result. With it, these are partial results."""
     channel = tl.arange(0, DIM_BLOCK)[None, :]
     for index in range(tl.program_id(1), tl.load(items), tl.num_programs(1)):
-        place, used, log_mass, result = _attend_item(
+        place, used, lse, result = _attend_item(
             items + (index + 1) * ITEM_WIDTH, first_parts, queries, cache, page_table, max_pages,
             HEADS, GROUPS, DIM, ROTATED, DIM_BLOCK, BLOCK_M, BLOCK_N, first_parts is None, PDL,
         )  # fmt: skip
         if first_parts is not None:
-            tl.store(log_masses + place, log_mass, used)
+            tl.store(lses + place, lse, used)
         tl.store(out + place[:, None] * DIM + channel, result, used[:, None] & (channel < DIM))
     if tl.program_id(0) + tl.program_id(1) == 0:  # in case there was no item
         wait_for_inputs(PDL)
@@ -210,7 +210,7 @@ def _first_rows(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 def attend_and_merge(
     out: tl.tensor,
     parts: tl.tensor,
-    log_masses: tl.tensor,
+    lses: tl.tensor,
     first_parts: tl.tensor,
     items: tl.tensor,
     queries: tl.tensor,
@@ -240,11 +240,11 @@ def attend_and_merge(
     item = items + (index + 1) * ITEM_WIDTH
     row = tl.load(item)
     first, count = tl.load(first_parts + row), tl.load(item + 6)
-    _, _, log_mass, result = _attend_item(
+    _, _, lse, result = _attend_item(
         item, None, queries, cache, page_table, max_pages,
         HEADS, GROUPS, DIM, ROTATED, DIM_BLOCK, BLOCK_M, BLOCK_N, False, False,
     )  # fmt: skip
-    highest, total = _first_rows(log_mass[:, None], RATIO_BLOCK), _first_rows(result, RATIO_BLOCK)
+    highest, total = _first_rows(lse[:, None], RATIO_BLOCK), _first_rows(result, RATIO_BLOCK)
     mass = tl.full(highest.shape, 1.0, tl.float32)
     used = tl.arange(0, RATIO_BLOCK)[None, :, None] < RATIO
     head = tl.program_id(0) * RATIO + tl.arange(0, RATIO_BLOCK)[None, :, None]
@@ -254,10 +254,10 @@ def attend_and_merge(
     for done in tl.range(0, count, PART_BLOCK, num_stages=1):
         part = done + tl.arange(0, PART_BLOCK)[:, None, None]
         inside = (part < count) & used
-        log_mass_of_part = tl.load(log_masses + (first + part) * HEADS + head, inside, float("-inf"))
+        part_lse = tl.load(lses + (first + part) * HEADS + head, inside, float("-inf"))
         values = tl.load(parts + ((first + part) * HEADS + head) * DIM + channel, inside & (channel < DIM), 0.0)
-        new_highest = tl.maximum(highest, tl.max(log_mass_of_part, 0, keep_dims=True))
-        weights, decay = tl.exp2(log_mass_of_part - new_highest), tl.exp2(highest - new_highest)
+        new_highest = tl.maximum(highest, tl.max(part_lse, 0, keep_dims=True))
+        weights, decay = tl.exp2(part_lse - new_highest), tl.exp2(highest - new_highest)
         mass = mass * decay + tl.sum(weights, 0, keep_dims=True)
         total = total * decay + tl.sum(values * weights, 0, keep_dims=True)
         highest = new_highest

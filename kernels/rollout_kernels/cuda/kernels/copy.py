@@ -4,14 +4,14 @@ import triton
 import triton.language as tl
 
 from rollout_kernels.cuda.kernels.fp8 import FP8_BLOCK, scale_for
-from rollout_kernels.cuda.kernels.overlap import wait_for_inputs
+from rollout_kernels.cuda.kernels.pdl import wait_for_inputs
 
 # A piece is the target's address, the source, its two factors and the bits of their scale, and the address of the
 # target's scales. An FP8 source has its scales in place of the factors, and then the piece's first row and column.
 # A matrix is: address, rows, columns, row stride and column stride.
 MATRIX_WIDTH = tl.constexpr(5)
 PIECE_WIDTH = tl.constexpr(18)
-TILES_PER_JOB = tl.constexpr(16)
+TILES_PER_TASK = tl.constexpr(16)
 
 
 @triton.jit
@@ -48,7 +48,7 @@ def _decode_fp8(byte: tl.tensor) -> tl.tensor:
 def copy_pieces(
     failed: tl.tensor,
     pieces: tl.tensor,
-    jobs: tl.tensor,
+    tasks: tl.tensor,
     SOURCE: tl.constexpr,
     TARGET: tl.constexpr,
     SOURCE_SCALES: tl.constexpr,
@@ -64,13 +64,13 @@ def copy_pieces(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A job is a piece and its first tile. CONTIGUOUS is the unit-stride axis of all its matrices, if all is aligned.
+    """A task is a piece and its first tile. CONTIGUOUS is the unit-stride axis of all its matrices, if all is aligned.
 
     SOURCE_SCALES and FACTORS are their types, or None. With SOURCE_SCALES the source is FP8, given as bytes. With
     SCALE_ROWS the target is FP8, and a tile is its block.
     """
     wait_for_inputs(PDL)
-    index, first = tl.load(jobs + 2 * tl.program_id(0)), tl.load(jobs + 2 * tl.program_id(0) + 1)
+    index, first = tl.load(tasks + 2 * tl.program_id(0)), tl.load(tasks + 2 * tl.program_id(0) + 1)
     piece = pieces + index * PIECE_WIDTH
     target = tl.load(piece).to(tl.pointer_type(TARGET))
     if CONTIGUOUS is not None:
@@ -94,7 +94,7 @@ def copy_pieces(
     for step in tl.static_range(HELD):
         strip = first % across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
         held += (_tile(right, (step * BLOCK_RANK + tl.arange(0, BLOCK_RANK))[:, None], strip[None, :]),)
-    end = tl.minimum(first + TILES_PER_JOB * stride, across * tl.cdiv(rows, BLOCK_ROWS))
+    end = tl.minimum(first + TILES_PER_TASK * stride, across * tl.cdiv(rows, BLOCK_ROWS))
     for tile in tl.range(first, end, stride, num_stages=STAGES):
         row = (tile // across * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS))[:, None]
         column = (tile % across * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]

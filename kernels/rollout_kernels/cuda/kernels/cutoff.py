@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from rollout_kernels import batch
+from rollout_kernels.interface import batch
 
 BLOCK = tl.constexpr(batch.SAMPLING_BLOCK)
 TILE_ROWS = tl.constexpr(16)  # this many blocks of logits fit in a program's registers

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from rollout_kernels import model
-from rollout_kernels.cuda.kernels.overlap import start_next, wait_for_inputs
+from rollout_kernels.cuda.kernels.pdl import start_next, wait_for_inputs
+from rollout_kernels.interface import layers
 
-FP8_BLOCK = tl.constexpr(model.FP8_BLOCK)
+FP8_BLOCK = tl.constexpr(layers.FP8_BLOCK)
 
 
 @triton.jit

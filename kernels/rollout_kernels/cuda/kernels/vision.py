@@ -1,11 +1,11 @@
-"""The vision tower between its products, and what images change in the decoder."""
+"""The vision tower between its GEMMs, and what images change in the decoder."""
 
 import triton
 import triton.language as tl
 
 from rollout_kernels.cuda.kernels.attention import softmax_step
-from rollout_kernels.cuda.kernels.overlap import start_next, wait_for_inputs
-from rollout_kernels.cuda.kernels.rows import projected
+from rollout_kernels.cuda.kernels.gemm import projected
+from rollout_kernels.cuda.kernels.pdl import start_next, wait_for_inputs
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def add_and_layer_norm(
     EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """`pending` is the bias of the last product that was added to the stream."""
+    """`pending` is the bias of the last GEMM that was added to the stream."""
     column = tl.arange(0, BLOCK)
     inside = column < WIDTH
     places = tl.program_id(0).to(tl.int64) * WIDTH + column

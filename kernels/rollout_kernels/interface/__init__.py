@@ -1,0 +1,1 @@
+"""What the engine and a backend know of each other. NumPy only."""

@@ -1,0 +1,1 @@
+"""Memory and threads of the devices that Paddle runs on."""

@@ -1,0 +1,1 @@
+"""What users pass: prompts, parameters, images and turns, checked and made into sequences."""

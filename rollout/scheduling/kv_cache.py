@@ -1,0 +1,140 @@
+"""The pool of cache pages, and the prefixes that it remembers."""
+
+from bisect import bisect_left
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple
+
+from rollout_kernels.interface.batch import PAGE_SIZE, Ints, pages_for
+
+UNUSED_BYTES = 2**30  # unused pages may make the cache this much larger than the running samples need
+
+Key = tuple[Hashable, bytes]  # the page before these tokens, or a root, and the tokens
+
+
+class Parked(NamedTuple):
+    """The private pages of a sample that may come back for another turn."""
+
+    shared: list[int]  # its own pages before them, which stay cached as long: parked pages are evicted first
+    pages: list[int]
+
+
+class KVCacheManager:
+    """A page is free, private to a sample, or shared. Parked pages, and shared ones that nobody uses, can be evicted.
+
+    Shared pages hold prompts, and the earlier tokens of samples that came back. A run of them is given back from its
+    end, so a page is always evicted before the one that its key names. Pages are found only under the same *root*,
+    which stands for all that they were computed from, besides their tokens and the weights, and is no page's number.
+    """
+
+    def __init__(self, grow: Callable[[int], int], page_bytes: int) -> None:
+        self._grow = grow
+        self._allowance = UNUSED_BYTES // page_bytes
+        self.thrifty = True  # evict rather than take more memory, once the allowance is unused
+        self.capacity = 0
+        self.exhausted = False  # the device had no more to give
+        self._free: list[int] = []
+        self._by_key: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
+        self._users: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._parked: OrderedDict[Key, Parked] = OrderedDict()  # by the root and all of the sample's own tokens
+        self._parked_pages = 0
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle) + self._parked_pages
+
+    def reserve(self, count: int, spare: int = 0) -> bool:
+        """Make sure that `take(count)` will succeed. Once memory is exhausted, `spare` more must be available too."""
+        if self.thrifty:
+            self._evict_until_free(min(count, self.available - self._allowance))
+        if count > len(self._free) and not self.exhausted:
+            wanted = self.capacity + count - len(self._free)
+            held = self._grow(wanted)
+            self._free.extend(range(held - 1, self.capacity - 1, -1))
+            self.capacity, self.exhausted = held, held < wanted
+        if self.exhausted and count + spare > self.available:
+            return False
+        self._evict_until_free(count)
+        return True
+
+    def take(self, count: int) -> list[int]:
+        return [self._free.pop() for _ in range(count)]
+
+    def give_back(self, pages: list[int]) -> None:
+        self._free.extend(pages)
+
+    def hold_cached(self, root: Hashable, prefix: Ints, known: Iterable[int] = ()) -> list[int]:
+        """The leading pages of a prefix that are cached already. The first ones may be `known`."""
+        pages = list(known)
+        for index in range(len(pages), pages_for(len(prefix))):
+            page = self._by_key.get(_key(root, prefix, pages, index))
+            if page is None:
+                break
+            pages.append(page)
+        self._users.update(pages)
+        for page in pages:
+            self._idle.pop(page, None)
+        return pages
+
+    def hold_rest(self, root: Hashable, prefix: Ints, pages: list[int]) -> None:
+        """Append new pages for the rest of the prefix."""
+        pages += self.take(pages_for(len(prefix)) - len(pages))
+        self.share(root, prefix, pages)
+
+    def share(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
+        """Pages that no step will add to. Steps run in order, so others may match them at once."""
+        for index in range(self._count_shared(pages), len(pages)):
+            page, key = pages[index], _key(root, token_ids, pages, index)
+            self._keys[page], self._by_key[key], self._users[page] = key, page, 1
+
+    def let_go(self, pages: list[int]) -> None:
+        for page in reversed(pages):
+            users = self._users[page] = self._users[page] - 1
+            if not users:
+                self._idle[page] = None
+
+    def park(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
+        """Give up the pages with a sample's own tokens, for which it may come back."""
+        shared = self._count_shared(pages)
+        self.let_go(pages[:shared])
+        if private := pages[shared:]:  # nothing would ever evict an empty entry
+            self.give_back(self._unpark(key := (root, token_ids.tobytes())))
+            self._parked[key] = Parked(pages[:shared], private)
+            self._parked_pages += len(private)
+
+    def claim(self, root: Hashable, token_ids: Ints, lengths: Iterable[int]) -> tuple[list[int], int]:
+        """Leading pages for a sample's own tokens, and how many tokens they hold. It may have been parked when it had
+        one of these `lengths`."""
+        whole = token_ids[: len(token_ids) // PAGE_SIZE * PAGE_SIZE]
+        keys = ((length, (root, token_ids[:length].tobytes())) for length in lengths)
+        length, key = next((pair for pair in keys if pair[1] in self._parked), (0, None))
+        pages = self.hold_cached(root, whole, self._parked[key].shared if key else ())
+        if key and len(pages) < pages_for(length):
+            known = len(pages) - len(self._parked[key].shared)  # another sample has shared the same since
+            parked = self._unpark(key)
+            self.give_back(parked[:known])
+            return pages + parked[known:], length
+        return pages, len(pages) * PAGE_SIZE
+
+    def _count_shared(self, pages: list[int]) -> int:
+        """They come first."""
+        return bisect_left(pages, True, key=lambda page: page not in self._keys)
+
+    def _unpark(self, key: Key) -> list[int]:
+        pages = self._parked.pop(key).pages if key in self._parked else []
+        self._parked_pages -= len(pages)
+        return pages
+
+    def _evict_until_free(self, count: int) -> None:
+        while len(self._free) < count and self._parked:
+            self.give_back(self._unpark(next(iter(self._parked))))
+        while len(self._free) < count:
+            page, _ = self._idle.popitem(last=False)
+            del self._by_key[self._keys.pop(page)]
+            self._free.append(page)
+
+
+def _key(root: Hashable, token_ids: Ints, pages: list[int], index: int) -> Key:
+    return pages[index - 1] if index else root, token_ids[index * PAGE_SIZE : (index + 1) * PAGE_SIZE].tobytes()
