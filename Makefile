@@ -6,7 +6,7 @@ PADDLE = paddlepaddle==3.3.1
 TOOLS = pillow pytest
 CUDA_BINDINGS = cuda-bindings nccl4py nvmath-python
 # The tests that depend on the versions of PyTorch, transformers, PEFT, TRL or Triton.
-VERSIONED = examples inputs/test_prompts.py kernels/cuda/test_compile.py kernels/frameworks models trainers weights
+VERSIONED = kernels/cuda/test_compile.py examples inputs/test_prompts.py kernels/frameworks models trainers weights
 PADDLENLP := $(shell sed -n '/^paddlenlp =/,/^[^ ]/s/^  *//p' setup.cfg)
 
 # $(call install_trainer,python,what to install). PaddleNLP and PaddleFormers ask for NumPy 1, which Python 3.13 lacks,
@@ -47,10 +47,10 @@ test: test-torch test-newest .venv-paddlenlp/ready .venv-paddleformers/ready
 test-torch: .venv-torch/ready
 	OMP_NUM_THREADS=1 .venv-torch/bin/python -m pytest -q --numprocesses 2 --dist loadfile --durations 10
 
-# Less the slow tests on Triton's interpreter, which no user runs.
+# Less the slow tests on Triton's interpreter, which no user runs. In the order given, because compiling takes longest.
 test-newest: .venv-newest/ready
 	OMP_NUM_THREADS=1 .venv-newest/bin/python -m pytest -q --numprocesses 2 --dist loadfile --durations 10 \
-		-k 'not host' $(VERSIONED:%=tests/%)
+		--no-loadscope-reorder -k 'not host' $(VERSIONED:%=tests/%)
 
 # The conformance suite on a stand-in for two GCUs, less its slowest tests and most of those of the host's logic.
 test-plugin: .venv-torch/ready
