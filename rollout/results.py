@@ -3,8 +3,9 @@
 import base64
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, overload
+from typing import Annotated, Any, overload
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -76,8 +77,7 @@ class Sample:
 
     def to_dict(self) -> dict[str, Any]:
         """JSON values, if the tag is one."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        values |= {name: value.tolist() for name, value in values.items() if name != "tag" and hasattr(value, "tolist")}
+        values = _without_arrays({field.name: getattr(self, field.name) for field in fields(self)})
         shape = None if self.routed_experts is None else self.routed_experts.shape
         values |= {"format": TEXT_FORMAT, "params": dict(vars(self.params)), "routing_shape": shape}
         if inputs := values.pop("prompt_inputs"):
@@ -93,27 +93,41 @@ class Sample:
         if saved["format"] == TEXT_FORMAT:
             saved = {**saved, "prompt_inputs": {}}
         try:
-            values = {field.name: saved[field.name] for field in fields(cls)}
-            values["prompt_inputs"] = {name: _decoded(array) for name, array in dict(saved["prompt_inputs"]).items()}
-            values["params"] = SamplingParams(**saved["params"])
-            for name in "prompt_ids", "token_ids":
-                values[name] = integer_vector(name, saved[name]).tolist()
-            for name, (dtype, _) in _PER_TOKEN.items():
-                values[name] = np.array(
-                    saved[name] if dtype is np.float32 else integer_vector(name, saved[name]), dtype
-                )
-            if saved["routed_experts"] is not None:
-                values["routed_experts"] = np.array(saved["routed_experts"], np.int16).reshape(saved["routing_shape"])
+            values = msgspec.structs.asdict(msgspec.convert(_without_arrays(saved), _SavedSample))
+            values["prompt_inputs"] = {name: array.decoded() for name, array in values["prompt_inputs"].items()}
+            values["params"], shape = SamplingParams(**values["params"]), values.pop("routing_shape")
+            values |= {name: np.array(values[name], dtype) for name, (dtype, _) in _PER_TOKEN.items()}
+            if values["routed_experts"] is not None:
+                values["routed_experts"] = np.array(values["routed_experts"], np.int16).reshape(shape)
             check_sample("it", sample := cls(**values))
-        except KeyError as error:
-            raise RequestError(f"the saved sample is damaged: it lacks {error}") from error
-        except (RequestError, TypeError, ValueError, OverflowError) as error:
+        except (RequestError, msgspec.ValidationError, TypeError, ValueError, OverflowError) as error:
             raise RequestError(f"the saved sample is damaged: {error}") from error
         return sample
 
 
+class _SavedArray(msgspec.Struct):
+    dtype: str
+    shape: Any
+    base64: bytearray
+
+    def decoded(self) -> np.ndarray:
+        return np.frombuffer(self.base64, np.dtype(self.dtype).newbyteorder("<")).reshape(self.shape)
+
+
+_Int64 = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+_Integers = Annotated[list[_Int64], msgspec.Meta(max_length=LONGEST_CONTEXT)]
+_SAVED_TYPES = (
+    {field.name: field.type for field in fields(Sample)}
+    | dict.fromkeys(["prompt_ids", "token_ids", "versions", "response_mask"], _Integers)
+    | dict.fromkeys(["logprobs", "sampling_logprobs"], list[float])
+    | {"routed_experts": list[list[list[int]]] | None, "routing_shape": list[int] | None}
+    | {"params": dict[str, Any], "prompt_inputs": dict[str, _SavedArray]}
+)
+_SavedSample = msgspec.defstruct("_SavedSample", _SAVED_TYPES.items())
+
+
 def check_sample(name: str, sample: Sample) -> None:
-    """That its fields agree with each other. It may have been read from a file, or changed by its holder."""
+    """Raises unless a sample's fields agree. It may have been read from a file, or changed by its holder."""
     count, routes = len(sample.token_ids), sample.routed_experts
     if not isinstance(sample.params, SamplingParams):
         raise RequestError(f"{name} is a sample whose params are not SamplingParams")
@@ -194,9 +208,11 @@ def _encoded(array: np.ndarray) -> dict[str, Any]:
     return {"dtype": array.dtype.name, "shape": list(array.shape), "base64": base64.b64encode(data).decode()}
 
 
-def _decoded(saved: Mapping[str, Any]) -> np.ndarray:
-    data = bytearray(base64.b64decode(saved["base64"], validate=True))
-    return np.frombuffer(data, np.dtype(saved["dtype"]).newbyteorder("<")).reshape(saved["shape"])
+def _without_arrays(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A sample's fields, with lists for arrays: a table that stored the lists may give them back as arrays."""
+    return {
+        name: value.tolist() if name != "tag" and hasattr(value, "tolist") else value for name, value in values.items()
+    }
 
 
 def _width(name: str, asked: int | None, lengths: list[int]) -> int:

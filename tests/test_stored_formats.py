@@ -30,6 +30,13 @@ def test_stored_samples_open_whole(format_number):
 
 
 @pytest.mark.parametrize("format_number", MODELS)
+def test_stored_samples_open_from_a_table_that_gives_back_arrays(format_number):
+    for saved in stored(format_number)["samples"]:
+        row = {name: np.array(value) for name, value in saved.items() if name != "tag" and type(value) in (int, list)}
+        assert Sample.from_dict(saved | row).to_dict() == Sample.from_dict(saved).to_dict()
+
+
+@pytest.mark.parametrize("format_number", MODELS)
 def test_a_stored_run_goes_on(format_number):
     pytest.importorskip("paddle")
     saved, model = stored(format_number), MODELS[format_number]()

@@ -141,7 +141,10 @@ def test_a_sample_of_format_1_still_opens():
         {"token_ids": [6.5, 7]},
         {"prompt_ids": "text"},
         {"versions": [1.5, 1]},
+        {"versions": [2**63, 1]},
         {"logprobs": [None, -1]},
+        {"logprobs": ["a", -1]},
+        {"text": 5},
         {"finish_reason": "Stop"},
         {"stop_reason": []},
         {"prompt_inputs": {"input_ids": {"dtype": "int8", "shape": [0], "base64": ""}}, "format": 2},
@@ -156,7 +159,7 @@ def test_a_damaged_saved_sample_names_its_field(model, change):
     field = next(iter(change))
     with pytest.raises(RequestError, match=f"damaged: .*{field}"):
         Sample.from_dict(saved | change)
-    with pytest.raises(RequestError, match=f"lacks '{field}'"):
+    with pytest.raises(RequestError, match=f"missing required field `{field}`"):
         Sample.from_dict({name: value for name, value in (saved | change).items() if name != field})
 
 
