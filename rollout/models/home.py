@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rollout.errors import RolloutError
-from rollout.models.fields import Fields
+from rollout.models.config import Fields
 from rollout.models.hub import base_folder, cached_revisions, find_folder, read_json
 from rollout.models.tokenizer import saved_tokenizer
 

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from rollout.errors import RolloutError
-from rollout.models.config import ModelConfig, parse_config
-from rollout.models.families import FAMILIES
-from rollout.models.fields import Fields
+from rollout.models.config import Fields, ModelConfig
+from rollout.models.registry import FAMILIES, parse_config
 from rollout.models.traits import agree
 from rollout_kernels.frameworks import Framework, framework_of
 from rollout_kernels.frameworks.policy import children_of, find_policy

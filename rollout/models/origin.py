@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from rollout.errors import RolloutError
 from rollout.inputs.limits import LARGEST_SIZE
 from rollout.inputs.validation import integer, is_integer, is_list, listed
-from rollout.models.config import ModelConfig, parse_config
-from rollout.models.fields import Fields
+from rollout.models.config import Fields, ModelConfig
 from rollout.models.home import find_home, read_home
 from rollout.models.hub import SMALL_FILES, WEIGHT_FILES, base_folder, find_folder, read_json
 from rollout.models.live import LiveModel, fields_of
+from rollout.models.registry import parse_config
 from rollout.models.tokenizer import given_tokenizer
 from rollout.weights.checkpoint import saved_config
 from rollout.weights.sources import is_model

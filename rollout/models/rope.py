@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollout.errors import RolloutError
-from rollout.models.fields import Fields
+from rollout.models.config import Fields
 from rollout_kernels.interface.batch import Floats
 from rollout_kernels.interface.layers import Rotary
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
-_PADDLENLP_SCALINGS = {"llama": "llama3", "deepseek_v3": "yarn"}
 
 
 class Rope(NamedTuple):
@@ -22,16 +21,16 @@ class Rope(NamedTuple):
     scale: float = 1.0
 
 
-def read_rotary(config: Fields, head_dim: int, default_theta: float, interleaved: bool) -> tuple[Rotary, int]:
+def read_rotary(config: Fields, head_dim: int, default_theta: float, paddlenlp_type: str) -> tuple[Rotary, int]:
     """The rotation, and how many positions it serves."""
     options = rope_options(config)
-    kind = _kind(config, options)
+    kind = _kind(config, options, paddlenlp_type)
     theta = _theta(config, options, default_theta)
     _check_one_section(config, default_theta)
     rope = Rope(theta, plain_frequencies(theta, head_dim), config.length("max_position_embeddings"))
     original = config.length(ORIGINAL_CONTEXT, options.length(ORIGINAL_CONTEXT, rope.context))
     rope = SCALINGS[kind](rope, options, original)
-    return Rotary(rope.frequencies, rope.scale, interleaved), rope.context
+    return Rotary(rope.frequencies, rope.scale, interleaved=False), rope.context
 
 
 def plain_frequencies(theta: float, channels: int) -> Floats:
@@ -72,15 +71,14 @@ def _check_one_section(config: Fields, default_theta: float) -> None:
         )
 
 
-def _kind(config: Fields, options: Fields) -> str:
+def _kind(config: Fields, options: Fields, paddlenlp_type: str) -> str:
     field, kind = _type_of(options)
     if not isinstance(kind, str) or kind not in SCALINGS:
         raise options.unsupported(field, f"the rope types are {', '.join(SCALINGS)}")
     for fields in (config, options):
         if fields.number("partial_rotary_factor", 1.0) != 1:
             raise fields.unsupported("partial_rotary_factor")
-    known_to_paddlenlp = kind == "default" or _PADDLENLP_SCALINGS.get(config.get("model_type")) == kind
-    if config.library == "paddlenlp" and not known_to_paddlenlp:
+    if config.library == "paddlenlp" and kind not in ("default", paddlenlp_type):
         raise options.unsupported(field, "PaddleNLP ignores it, so its logprobs would differ from the engine's")
     return kind
 

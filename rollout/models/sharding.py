@@ -9,7 +9,7 @@ from rollout_kernels.interface.ranks import Ranks, Shard
 
 
 class ShardRange(NamedTuple):
-    """A rank's run of `size` things, out of the whole model's `total`."""
+    """A rank's `size` adjacent heads, channels or experts, out of the whole model's `total`."""
 
     total: int
     first: int
@@ -24,7 +24,7 @@ class ShardRange(NamedTuple):
 
 
 class ShardSpec(NamedTuple):
-    """How a rank's weight is cut from the whole model's tensors."""
+    """Which rows, columns and experts of the whole model's tensors a rank's weight has."""
 
     rows: Mapping[str, ShardRange]  # by module, in the order that the weight stacks them
     columns: ShardRange | None = None  # None for a vector
@@ -32,7 +32,7 @@ class ShardSpec(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        rows = sum(held.size for held in self.rows.values()) * (self.experts.size if self.experts else 1)
+        rows = sum(part.size for part in self.rows.values()) * (self.experts.size if self.experts else 1)
         return (rows, self.columns.size) if self.columns else (rows,)
 
 
@@ -40,7 +40,7 @@ def whole(total: int) -> ShardRange:
     return ShardRange(total, 0, total)
 
 
-def held_heads(config: ModelConfig, tensor: Shard) -> tuple[ShardRange, ShardRange]:
+def local_heads(config: ModelConfig, tensor: Shard) -> tuple[ShardRange, ShardRange]:
     """Query heads, and the KV heads that they attend with. Ranks repeat a KV head if there are too few."""
     heads, kv_heads = config.heads, config.kv_heads
     if heads % tensor.size:
@@ -51,15 +51,15 @@ def held_heads(config: ModelConfig, tensor: Shard) -> tuple[ShardRange, ShardRan
     return _share(heads, tensor), keys._replace(size=max(keys.size, 1))
 
 
-def held_channels(size: int, tensor: Shard) -> ShardRange:
-    """Of an MLP. Ranks' shares differ by one at most."""
+def local_channels(size: int, tensor: Shard) -> ShardRange:
+    """This rank's channels of an MLP. Ranks' shares differ by one at most."""
     if size < tensor.size:
         raise RolloutError(f"tensor_parallel={tensor.size} is more than the {size} channels of an MLP")
     return _share(size, tensor)
 
 
-def held_experts(config: ModelConfig, ranks: Ranks) -> ShardRange:
-    """A dense model has none."""
+def local_experts(config: ModelConfig, ranks: Ranks) -> ShardRange:
+    """This rank's experts, of which a dense model has none."""
     moe, size = config.moe, ranks.expert.size
     if moe is None:
         if size > 1:
@@ -68,10 +68,6 @@ def held_experts(config: ModelConfig, ranks: Ranks) -> ShardRange:
     if moe.experts % size:
         raise RolloutError(f"expert_parallel={size} must divide the model's {moe.experts} experts")
     return _share(moe.experts, ranks.expert)
-
-
-def held_expert_channels(size: int, ranks: Ranks) -> ShardRange:
-    return whole(size) if ranks.expert.size > 1 else held_channels(size, ranks.tensor)
 
 
 def _share(total: int, shard: Shard) -> ShardRange:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout.errors import WeightsError
-from rollout.models.fields import Fields
+from rollout.models.config import Fields
 from rollout.weights.names import EMBEDDING, HEAD, plain_name
 from rollout.weights.sources import check_factors, describe
 from rollout.weights.stored import Stored

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from rollout.errors import WeightsError
-from rollout.models.config import ModelConfig, parse_config
+from rollout.models.config import ModelConfig
 from rollout.models.hub import (
     ADAPTER_CONFIG,
     ADAPTER_FILE,
@@ -19,6 +19,7 @@ from rollout.models.hub import (
     base_folder,
     read_json,
 )
+from rollout.models.registry import parse_config
 from rollout.models.traits import Traits, saved_traits
 from rollout.weights.adapter import check_adapter, with_adapter
 from rollout.weights.names import EMBEDDING, HEAD, plain_name

@@ -5,7 +5,8 @@ from enum import Enum, auto
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from rollout.models.decoder import IMAGE_EXPERTS, TEXT_EXPERTS, Decoder
+from rollout.models.decoder import Decoder
+from rollout.models.family import Alias
 from rollout.models.sharding import ShardRange, ShardSpec
 from rollout.weights.names import HEAD
 from rollout_kernels.interface.layers import FP8_BLOCK, Weight
@@ -19,7 +20,7 @@ class Role(Enum):
     HEAD = auto()
 
 
-_ROLES = {"embed_tokens": Role.FIXED, "moe_statics": Role.FIXED, "gate": Role.ROUTER}
+_ROLES = {"embed_tokens": Role.FIXED, "gate": Role.ROUTER}
 
 
 class RowRun(NamedTuple):
@@ -57,7 +58,7 @@ def targets_of(model: Decoder) -> dict[str, Target]:
     targets: dict[str, Target] = {}
     for weight, shard_spec in model.shard_specs.items():
         *path, module, kind = weight.name.split(".")
-        role = _ROLES.get(module, Role.LINEAR) if shard_spec.columns else Role.FIXED
+        role = _ROLES.get(module, Role.LINEAR) if shard_spec.columns and kind == "weight" else Role.FIXED
         forms = {part: [part] for part in shard_spec.rows} | {module: list(shard_spec.rows)}
         for form, modules in forms.items():
             # The Paddle libraries fuse by KV group: a group's query heads, its key, its value, then the next group.
@@ -72,22 +73,17 @@ def targets_of(model: Decoder) -> dict[str, Target]:
             targets.update(
                 _expert_targets(name, target, shard_spec.experts) if shard_spec.experts else [(name, target)]
             )
-    for layer, experts in model.image_experts.items():
-        targets.update(_joint_targets(f"layers.{layer}.mlp", targets, experts.router.shape[0]))
+    targets |= {alias.name: _alias_target(alias, targets) for alias in model.family.aliases(model.config)}
     targets[HEAD] = targets[model.head.name]._replace(role=Role.HEAD, parts=(HEAD,))
     return targets
 
 
-def _joint_targets(mlp: str, targets: dict[str, Target], experts: int) -> Iterator[tuple[str, Target]]:
-    """ERNIE 4.5 VL's checkpoint has one module for both modalities, and numbers the image experts last."""
-    text, image = f"{mlp}.{TEXT_EXPERTS}", f"{mlp}.{IMAGE_EXPERTS}"
-    for own, first, router in (text, 0, "weight"), (image, experts, "weight_1"):
-        yield f"{mlp}.gate.{router}", targets[f"{own}.gate.weight"]._replace(role=Role.TRANSPOSED)
-        for expert, module in product(range(experts), ("gate_proj", "up_proj", "gate_up_proj", "down_proj")):
-            yield f"{mlp}.experts.{first + expert}.{module}.weight", targets[f"{own}.experts.{expert}.{module}.weight"]
-    bias = "gate.moe_statics.e_score_correction_bias"
-    top, bottom = targets[f"{text}.{bias}"], targets[f"{image}.{bias}"]._replace(runs=(RowRun(1, 1, 0),))
-    yield f"{mlp}.{bias}", top._replace(shape=(2, experts), parts=top.parts + bottom.parts, rest=bottom)
+def _alias_target(alias: Alias, targets: dict[str, Target]) -> Target:
+    target = targets[alias.of]
+    if alias.second_row:
+        rest = targets[alias.second_row]._replace(runs=(RowRun(1, 1, 0),))
+        return target._replace(shape=(2, target.shape[1]), parts=target.parts + rest.parts, rest=rest)
+    return target._replace(role=Role.TRANSPOSED) if alias.transposed else target
 
 
 def _runs(shard_spec: ShardSpec, modules: Sequence[str], groups: int) -> tuple[RowRun, ...]:

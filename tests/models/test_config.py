@@ -15,9 +15,9 @@ from tokenizers.pre_tokenizers import Whitespace
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from rollout import RolloutError
-from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
+from rollout.models.registry import parse_config
 from rollout_kernels.interface.device import CPU
 from rollout_kernels.interface.layers import MoEWeights
 from rollout_kernels.interface.ranks import Ranks

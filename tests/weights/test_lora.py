@@ -11,8 +11,8 @@ from conftest import HAS_GPU
 from tiny import FAMILIES, tiny_model
 
 from rollout import RolloutEngine, SamplingParams, WeightsError
-from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
+from rollout.models.registry import parse_config
 from rollout.weights.updater import WeightUpdater
 from rollout_kernels.interface.copies import Adapted
 from rollout_kernels.interface.ranks import Ranks, Shard

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 from tiny import FAMILIES, MOE_FAMILIES, tiny_model
 
 from rollout import RolloutError, WeightsError
-from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
+from rollout.models.registry import parse_config
 from rollout.weights import updater
 from rollout_kernels.interface.ranks import Ranks, Shard
 

@@ -36,27 +36,36 @@ class MoEWeights(NamedTuple):
 
     router: Weight  # [all experts, hidden]
     choice_bias: Weight | None  # float32; counts when experts are chosen, but not in their weights
-    gate_up: Weight  # [held * 2 * size, hidden]: each expert's gates, then its ups
-    down: Weight  # [held * hidden, size]
+    gate_up: Weight  # [local experts * 2 * size, hidden]: each expert's gates, then its ups
+    down: Weight  # [local experts * hidden, size]
     shared: tuple[Linear, Linear] | None  # the gate_up and down of an MLP that every token goes through
 
 
-class Routing(NamedTuple):
-    """A float32 softmax over all experts, or a sigmoid of each, of which a token takes the `top_k` highest."""
+class MoEConfig(NamedTuple):
+    """Experts are scored by a float32 softmax over all, or a sigmoid of each, and a token takes the `top_k` highest."""
 
+    layer_ids: frozenset[int]  # the other layers have a dense MLP
     experts: int
     top_k: int
-    normalize: bool  # their scores are divided by their sum, or by `least_sum` if that is more
-    expert_size: int  # on this rank; the larger, if there are image experts too
-    layers: int  # that have experts
+    expert_size: int  # in a `ModelSpec`: this rank's part, of a text or an image expert, whichever is wider
+    normalize: bool = True  # the chosen scores are divided by their sum, or by `least_sum` if that is more
     sigmoid: bool = False
     groups: int = 1  # of adjacent experts. A group ranks by the sum of its two highest,
     top_groups: int = 1  # and a token chooses only within this many.
     scale: float = 1.0  # multiplies the chosen experts' weights
+    shared_size: int = 0  # of the one MLP that the shared experts form, over all ranks
+    image_expert_size: int = 0  # of as many experts again, which serve images only, over all ranks
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_ids)
 
     @property
     def least_sum(self) -> float:
         return 1e-20 if self.sigmoid else 1e-12
+
+
+Routing = MoEConfig
 
 
 class Scales(NamedTuple):
@@ -73,9 +82,9 @@ class Rotary(NamedTuple):
 
 
 class MLAConfig(NamedTuple):
-    """Attention over one compressed vector a token, which all heads share. `head_dim` channels more are rotated."""
+    """Multi-head latent attention: all heads share one compressed vector a token, and `head_dim` rotated channels."""
 
-    rank: int  # of that vector
+    rank: int  # of the compressed vector
     query_rank: int  # 0 if the queries are projected in one step
     key_dim: int  # the channels of a head's query and key that are not rotated
     value_dim: int

@@ -12,8 +12,8 @@ import pytest
 from conftest import SUPPORT
 from tiny import MOE_FAMILIES
 
-from rollout.models.config import parse_config
 from rollout.models.decoder import Decoder
+from rollout.models.registry import parse_config
 from rollout_kernels.cuda.deep_ep import DeepEPBuffer, find_library
 from rollout_kernels.interface.ranks import Ranks
 
