@@ -1,31 +1,48 @@
-"""What a decode engine and a prefill engine say to each other. After each connection comes one call:
+"""The messages of KV transfer, between a decode engine and a prefill engine. In each turn comes one call:
 
-BEGIN    a phase. Answered by DONE. After the first, both open their channel, which lasts as long as the connection.
-PREFILL  with its prompts, whose arrays follow as raw bytes. For each count that is answered, that many more of the
+begin    a phase. Answered by DONE. After the first, both open their channel, which lasts as long as the connection.
+prefill  with its prompts, whose arrays follow as raw bytes. For each count that is answered, that many more of the
          prompts' pages come through the channel, layer by layer. Then DONE, and the routes that were asked for.
-SLEEP    answered by DONE
+sleep    answered by DONE
 """
 
 import dataclasses
 import hashlib
 import json
-from typing import Any, NamedTuple
+import math
+from typing import Annotated, Any, Final, Literal, NamedTuple
 
 import numpy as np
+from msgspec import Meta, Struct
 
 from rollout.errors import WeightsError
 from rollout.inputs.images import KINDS, PIXEL_KEYS, PromptImages, read_images
 from rollout.models.config import ModelConfig
 from rollout.models.vision import Vision
-from rollout.parallel.transport import Link
+from rollout.parallel.transport import Connection
 from rollout_kernels.interface.batch import PAGE_SIZE, Ints, pages_for
 from rollout_kernels.interface.model import ModelSpec
 
-FORMAT = 1
-BEGIN, PREFILL, SLEEP, DONE = "begin", "prefill", "sleep", "done"
+FORMAT: Final = 1
 MOST_PROMPTS = 512  # in one call
 
 Identity = dict[str, str]  # all that the bytes of a prompt's pages depend on
+
+_Shape = Annotated[tuple[Annotated[int, Meta(gt=0)], ...], Meta(min_length=1, max_length=2)]
+
+
+class PromptHeader(Struct):
+    held_pages: Annotated[int, Meta(ge=0)]
+    routed: bool
+    # The name, dtype and shape of each array that follows: token ids, then any pixels and grids.
+    arrays: Annotated[list[tuple[str, str, _Shape]], Meta(min_length=1, max_length=1 + len(PIXEL_KEYS))]
+
+
+class Call(Struct):
+    format: Literal[1]
+    call: Literal["begin", "prefill", "sleep"]
+    identity: Identity
+    prompts: Annotated[list[PromptHeader], Meta(max_length=MOST_PROMPTS)] = []
 
 
 class PrefillRequest(NamedTuple):
@@ -40,7 +57,7 @@ class PrefillRequest(NamedTuple):
 
 
 def fixed_identity(config: ModelConfig, spec: ModelSpec, backend: str) -> Identity:
-    """All but the weights."""
+    """What a prompt's pages depend on, apart from the weights."""
     text = json.dumps(dataclasses.asdict(config), default=_plain)
     return {
         "model": f"{config.family} {hashlib.sha256(text.encode()).hexdigest()[:16]}",
@@ -56,7 +73,7 @@ def _plain(value: Any) -> Any:
     return sorted(value) if isinstance(value, set | frozenset) else str(value)
 
 
-def check_identity(ours: Identity, theirs: dict[str, Any]) -> None:
+def check_identity(ours: Identity, theirs: Identity) -> None:
     for name, value in ours.items():
         if theirs.get(name) != value:
             raise WeightsError(
@@ -64,54 +81,43 @@ def check_identity(ours: Identity, theirs: dict[str, Any]) -> None:
             )
 
 
-def send_prompts(link: Link, call: dict[str, Any], prompts: list[PrefillRequest]) -> None:
-    """Each lists its arrays by name, dtype and shape, in the order in which they follow."""
-    listed = []
+def send_prompts(connection: Connection, identity: Identity, prompts: list[PrefillRequest]) -> None:
+    headers = []
     arrays: list[np.ndarray] = []
     for ids, held, routed, images in prompts:
-        inputs = images.inputs if images else {}
-        own = {"token_ids": ids} | {name: inputs[name] for name in PIXEL_KEYS if name in inputs}
-        outline = [[name, array.dtype.name, array.shape] for name, array in own.items()]
-        listed.append({"held_pages": held, "routed": routed, "arrays": outline})
+        own = {"token_ids": ids} | {
+            name: images.inputs[name] for name in PIXEL_KEYS if images and name in images.inputs
+        }
+        headers.append(PromptHeader(held, routed, [(name, a.dtype.name, a.shape) for name, a in own.items()]))
         arrays.extend(own.values())
-    link.send(call | {"prompts": listed})
+    connection.send(Call(FORMAT, "prefill", identity, headers))
     for array in arrays:
-        link.send_array(array)
+        connection.send_array(array)
 
 
-def read_prompts(link: Link, listed: Any, spec: ModelSpec, vision: Vision | None) -> list[PrefillRequest]:
-    """Nothing that the caller says is trusted."""
-    if not isinstance(listed, list) or not 0 < len(listed) <= MOST_PROMPTS:
-        raise link.broken(f"{listed!r:.80}, not a list of 1 to {MOST_PROMPTS} prompts")
-    return [_read_prompt(link, fields, spec, vision) for fields in listed]
-
-
-def _read_prompt(link: Link, fields: Any, spec: ModelSpec, vision: Vision | None) -> PrefillRequest:
-    match fields:
-        case {"held_pages": held, "routed": bool(routed), "arrays": [["token_ids", "int32", [length]], *more]} if (
-            type(held) is type(length) is int
-            and 0 <= held < pages_for(length - 1)
-            and (spec.routing or not routed)
-            and len(more) <= (len(PIXEL_KEYS) if vision else 0)
-        ):
-            if pages_for(length) >= spec.max_pages:
-                raise link.broken(f"a prompt of {length} tokens, beyond the prefill engine's max_model_len")
-            link.fill(ids := np.empty(length, np.int32))
-            if ids.min() < 0 or ids.max() >= spec.vocab_size:
-                raise link.broken(f"token ids outside the model's vocabulary of {spec.vocab_size}")
-            if vision is None:
-                return PrefillRequest(ids, held, routed, None)
-            most_values = length * max(kind.frames for kind in KINDS) * vision.merge**2 * vision.patch_values
-            inputs = dict(_read_array(link, outline, most_values) for outline in more)
-            return PrefillRequest(ids, held, routed, read_images("a prompt", ids, inputs, vision))
-    raise link.broken(f"{fields!r:.200}, not a prompt")
-
-
-def _read_array(link: Link, outline: Any, most_values: int) -> tuple[str, np.ndarray]:
-    match outline:
-        case [name, "float32" | "int64" as dtype, [rows, columns]] if (
-            name in PIXEL_KEYS and type(rows) is type(columns) is int and rows > 0 and 0 < rows * columns <= most_values
-        ):
-            link.fill(array := np.empty((rows, columns), dtype))
-            return name, array
-    raise link.broken(f"{outline!r:.80}, not pixels or grids that fit their prompt")
+def receive_prompt(
+    connection: Connection, header: PromptHeader, spec: ModelSpec, vision: Vision | None
+) -> PrefillRequest:
+    """Each size that the header gives is checked against the model before anything is allocated."""
+    length, inputs = header.arrays[0][2][0], {}
+    if (
+        header.arrays[0] != ("token_ids", "int32", (length,))
+        or header.held_pages >= pages_for(length - 1)
+        or (header.routed and not spec.routing)
+        or (header.arrays[1:] and not vision)
+    ):
+        raise connection.malformed(f"{header!r:.200}, not a prompt")
+    if pages_for(length) >= spec.max_pages:
+        raise connection.malformed(f"a prompt of {length} tokens, beyond the prefill engine's max_model_len")
+    connection.fill(ids := np.empty(length, np.int32))
+    if ids.min() < 0 or ids.max() >= spec.vocab_size:
+        raise connection.malformed(f"token ids outside the model's vocabulary of {spec.vocab_size}")
+    if vision is None:
+        return PrefillRequest(ids, header.held_pages, header.routed, None)
+    most = length * max(kind.frames for kind in KINDS) * vision.merge**2 * vision.patch_values
+    for name, dtype, shape in header.arrays[1:]:
+        if name not in PIXEL_KEYS or dtype not in ("float32", "int64") or len(shape) != 2 or math.prod(shape) > most:
+            raise connection.malformed(f"{(name, dtype, shape)!r:.80}, not pixels or grids that fit their prompt")
+        inputs[name] = np.empty(shape, dtype)
+        connection.fill(inputs[name])
+    return PrefillRequest(ids, header.held_pages, header.routed, read_images("a prompt", ids, inputs, vision))

@@ -3,7 +3,6 @@
 import json
 import secrets
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -12,13 +11,12 @@ from typing import Any
 import zmq
 
 from rollout.errors import RolloutError
-from rollout.parallel.rendezvous import Sockets, link_up
+from rollout.parallel.rendezvous import connect_ranks
+from rollout.parallel.transport import LINGER_MS, TICK_MS, Sockets
 from rollout_kernels.frameworks.groups import ProcessGroup, within
 
 LINK_ERRORS = (ConnectionError, TimeoutError)
-TICK_MS = 100  # how often a waiting rank looks at the clock and at its connections
-LAST_WORDS_SECONDS = 1.0  # for messages under way when their sender exits
-_ALARM, _ALIVE, _LOST = "alarm", "alive", "lost"
+_ALARM, _HEARTBEAT, _LOST = "alarm", "alive", "lost"
 
 
 class Alarm(Exception):
@@ -26,7 +24,7 @@ class Alarm(Exception):
 
 
 class ControlPlane:
-    """Implements `Peers`. Once a rank is found dead or silent the mesh is `lost`, on every rank and for good."""
+    """Implements `Peers`. Once a rank is found dead or silent, it is `lost` on every rank and for good."""
 
     def __init__(self, group: ProcessGroup, timeout: float) -> None:
         self.rank, self.size, self.timeout = group.rank, len(group.global_ranks), timeout
@@ -34,17 +32,11 @@ class ControlPlane:
         self._group = group
         self._subgroups: dict[int, ProcessGroup | None] = {}
         self._received: list[deque[tuple[str, Any]]] = [deque() for _ in range(self.size)]
-        self._last_heard = [0.0] * self.size
-        self._last_alive = 0.0
+        self._last_received = [0.0] * self.size
+        self._last_heartbeat = 0.0
         self._alarmed = False
-        context = zmq.Context()
-        context.linger = int(LAST_WORDS_SECONDS * 1000)
-        # The context refers to its sockets weakly, and would wait for ever for any that were collected with the mesh.
-        links: list[Sockets] = []
-        self._close_sockets = weakref.finalize(self, lambda _: context.destroy(), links)
-        links.append(link_up(context, group, timeout))
-        self._inbox, self._outboxes, self._password = links[0]
-        self._inbox.rcvtimeo = TICK_MS
+        self._sockets = Sockets(linger=LINGER_MS, rcvtimeo=TICK_MS)
+        self._inbox, self._outboxes, self._password = connect_ranks(self._sockets, group, timeout)
 
     def run_of(self, size: int) -> range:
         first = self.rank - self.rank % size
@@ -73,13 +65,12 @@ class ControlPlane:
         return subgroup and subgroup.native
 
     def check_in(self) -> None:
-        """Called between steps, for ranks that step apart from this one: heeds their alarms, and keeps those that
-        have finished from timing out."""
+        """Between steps that other ranks do not share: raise their alarm, and send a heartbeat for those that wait."""
         if self._alarmed:
             raise Alarm
-        if (now := time.monotonic()) > self._last_alive + self.timeout / 4:
-            self._last_alive = now
-            self._send(self._outboxes, _ALIVE, None)
+        if (now := time.monotonic()) > self._last_heartbeat + self.timeout / 4:
+            self._last_heartbeat = now
+            self._send(self._outboxes, _HEARTBEAT, None)
 
     def regroup(self, report: Any) -> list[Any]:
         """Raise the alarm, or answer it. Drops all that was under way, and returns every rank's report."""
@@ -103,7 +94,7 @@ class ControlPlane:
 
     def close(self) -> None:
         self.lost = self.lost or "the engine is closed"
-        self._close_sockets()
+        self._sockets.close()
         for subgroup in filter(None, self._subgroups.values()):
             subgroup.destroy()
         self._subgroups.clear()
@@ -114,41 +105,41 @@ class ControlPlane:
         message = self._password + json.dumps([self.rank, topic, value]).encode()
         for rank in ranks:
             if rank == self.rank:
-                self._file(message)
+                self._deliver(message)
             else:
                 with suppress(zmq.Again):  # it is dead, which waiting for it will show
                     self._outboxes[rank].send(message, zmq.NOBLOCK)
 
     def _wait(self, ranks: Iterable[int], has_arrived: Callable[[int], bool]) -> None:
         start = time.monotonic()
-        next_look = start + TICK_MS / 1000
+        next_check = start + TICK_MS / 1000
         gone_since: dict[int, float] = {}
         # Even if all have arrived, for one may have given up since.
         while self._inbox.getsockopt(zmq.EVENTS):
-            self._file(self._inbox.recv())
+            self._deliver(self._inbox.recv())
         while ranks := [rank for rank in ranks if not has_arrived(rank)]:
             with suppress(zmq.Again):
-                self._file(self._inbox.recv())
-            if (now := time.monotonic()) < next_look:
+                self._deliver(self._inbox.recv())
+            if (now := time.monotonic()) < next_check:
                 continue
-            next_look = now + TICK_MS / 1000
+            next_check = now + TICK_MS / 1000
             for rank in (rank for rank in ranks if not has_arrived(rank)):
-                if now > max(start, self._last_heard[rank]) + self.timeout:
+                if now > max(start, self._last_received[rank]) + self.timeout:
                     self.give_up(reason := f"rank {rank} did not answer within {self.timeout:g} s")
                     raise TimeoutError(reason)
                 connected = self._outboxes[rank].getsockopt(zmq.EVENTS)
-                if not connected and now > gone_since.setdefault(rank, now) + LAST_WORDS_SECONDS:
+                if not connected and now > gone_since.setdefault(rank, now) + LINGER_MS / 1000:
                     self.give_up(reason := f"rank {rank} has died, closed its engine, or cannot be reached")
                     raise ConnectionError(reason)
 
-    def _file(self, message: bytes) -> None:
+    def _deliver(self, message: bytes) -> None:
         if not message.startswith(self._password):
             return
         rank, topic, value = json.loads(message[len(self._password) :])
-        self._last_heard[rank] = time.monotonic()
+        self._last_received[rank] = time.monotonic()
         if topic == _LOST:
             self.lost = f"rank {rank} gave up: {value}"
             raise ConnectionError(self.lost)
-        if topic != _ALIVE:
+        if topic != _HEARTBEAT:
             self._received[rank].append((topic, value))
             self._alarmed |= topic == _ALARM

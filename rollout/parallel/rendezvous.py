@@ -1,4 +1,4 @@
-"""Opens a socket from every rank to every other.
+"""Opens the control plane's sockets, from every rank to every other.
 
 Addresses go through the store behind the trainer's group. A collective would do too, but on NCCL it needs the
 trainer's device and stream, and one that times out ruins the group.
@@ -12,48 +12,39 @@ import secrets
 import socket
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import zmq
 
+from rollout.parallel.transport import Sockets
 from rollout_kernels.frameworks.groups import ProcessGroup, within
 
 POLL_SECONDS = 0.005
 STORE_GRACE = 1.0  # seconds beyond the time limit, in which a store that still answers says how many came
 
 
-class Sockets(NamedTuple):
-    inbox: zmq.Socket
-    outboxes: dict[int, zmq.Socket]  # by rank
-    password: bytes  # starts every message, so that a stray connection is not taken for a rank
+def connect_ranks(
+    sockets: Sockets, group: ProcessGroup, timeout: float
+) -> tuple[zmq.Socket, dict[int, zmq.Socket], bytes]:
+    """This rank's inbox, an outbox for each other rank, and a password by which they tell each other from strays.
 
-
-def link_up(context: zmq.Context, group: ProcessGroup, timeout: float) -> Sockets:
-    """On one host the sockets are on loopback. Across hosts they are encrypted, with keys that only the group has."""
-    board = within(timeout, lambda: _Board(group, timeout))
-    try:
-        one_host = board.all_on(host_identity())
-        inbox, key = context.socket(zmq.PULL), None
+    On one host the sockets are on loopback. Across hosts they are encrypted, with keys that only the group has.
+    """
+    with closing(within(timeout, lambda: _Rendezvous(group, timeout))) as rendezvous:
+        one_host = rendezvous.all_on(host_identity())
         interface, name = ("127.0.0.1", "127.0.0.1") if one_host else _own_address()
-        if not one_host:
-            public, secret = zmq.curve_keypair()
-            inbox.curve_secretkey, inbox.curve_server, key = secret, True, public.decode()
-        address = f"tcp://{name}:{inbox.bind_to_random_port(f'tcp://{interface}')}"
-        cards = board.share([address, key, secrets.token_hex(8)])
-    finally:
-        board.close()
-    outboxes = {}
-    for rank, (address, key, _) in enumerate(cards):
-        if rank != group.rank:
-            outbox = outboxes[rank] = context.socket(zmq.PUSH)
-            outbox.sndhwm = 0
-            outbox.reconnect_ivl = -1  # so the socket stops being writable when its rank dies
-            if key:
-                outbox.curve_publickey, outbox.curve_secretkey, outbox.curve_serverkey = public, secret, key.encode()
-            outbox.connect(address)
-    return Sockets(inbox, outboxes, cards[0][2].encode())
+        public, secret = (b"", None) if one_host else zmq.curve_keypair()
+        inbox = sockets.open(zmq.PULL, f"tcp://{interface}:*", secret)
+        port = inbox.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
+        ranks = rendezvous.all_gather([f"tcp://{name}:{port}", public.decode(), secrets.token_hex(8)])
+    outboxes = {  # they do not reconnect, so each stops being writable when its rank dies
+        rank: sockets.open(zmq.PUSH, address, secret, key, sndhwm=0, reconnect_ivl=-1)
+        for rank, (address, key, _) in enumerate(ranks)
+        if rank != group.rank
+    }
+    return inbox, outboxes, ranks[0][2].encode()
 
 
 def host_identity() -> str:
@@ -64,8 +55,8 @@ def host_identity() -> str:
     return identity
 
 
-class _Board:
-    """Keys for one attempt to meet. Whoever ends it, in success or not, closes it, and later ones use the next.
+class _Rendezvous:
+    """The store's keys for one attempt to meet. Whoever ends it, in success or not, closes it for all.
 
     Paddle's store takes tens of milliseconds to answer, so the ranks wait on one counter and not on a key each.
     """
@@ -78,12 +69,12 @@ class _Board:
 
     def all_on(self, host: str) -> bool:
         key = f"{self._prefix}/host/{_short_hash(host)}"
-        self._meet("hosts", lambda: self._store.add(key, 1))
+        self._barrier("hosts", lambda: self._store.add(key, 1))
         return within(self._timeout, lambda: self._store.add(key, 0)) == self._size
 
-    def share(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         keys = [f"{self._prefix}/value/{rank}" for rank in range(self._size)]
-        self._meet("values", lambda: self._store.set(keys[self._rank], json.dumps(value)))
+        self._barrier("values", lambda: self._store.set(keys[self._rank], json.dumps(value)))
         return within(self._timeout, lambda: [json.loads(self._store.get(key)) for key in keys])
 
     def close(self) -> None:
@@ -94,7 +85,7 @@ class _Board:
         with suppress(ConnectionError, TimeoutError):  # the store may have gone with its rank
             within(STORE_GRACE, mark)
 
-    def _meet(self, stage: str, post: Callable[[], object]) -> None:
+    def _barrier(self, stage: str, post: Callable[[], object]) -> None:
         def post_and_wait() -> int:
             post()
             deadline = time.monotonic() + self._timeout

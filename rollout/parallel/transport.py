@@ -1,38 +1,41 @@
-"""ZeroMQ connections between processes: JSON values and raw bytes, a frame at a time.
+"""ZeroMQ between processes: the sockets' lifetime and keys, and connections that carry JSON values and raw bytes.
 
-One side listens, and holds one conversation at a time. A caller asks until it is answered, so a request that reaches
-a closing socket costs nothing, and a second caller waits for its turn.
+A server serves one client at a time. A client repeats its request for a turn until it is accepted, so a request that
+reaches a closing socket costs nothing, and a second client waits.
 """
 
 import json
-import math
 import re
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, Literal, Self, TypeVar
 
+import msgspec
 import numpy as np
 import zmq
+from zmq.auth import Authenticator
 from zmq.utils import z85
 
 from rollout.errors import PeerError, RolloutError, WeightsError
 from rollout.inputs.validation import number
 
 MESSAGE_BYTES = 16 << 20
-TICK_MS = 100  # how often a waiting side connects, or checks that its peer is still connected
-LAST_WORDS_MS = 1000  # for a message under way when its side closes
+TICK_MS = 100  # how often a waiting process checks the clock, and that its peers are still connected
+LINGER_MS = 1000  # for messages under way when their sender closes
 
-WEIGHTS, PREFILL = b"rollout weights", b"rollout prefill"  # connects, which say what the caller has come for
+WEIGHTS, PREFILL = b"rollout weights", b"rollout prefill"  # requests for a turn, which say what it is for
+DONE, Done = "done", Literal["done"]  # a server's confirmation, and its type
 _PROBE = b""
 _LOCAL = re.compile(r"ipc://.+|tcp://(?:localhost|127(?:\.\d{1,3}){3}|\[::1\]):\d+")
-_AUTHENTICATOR = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether a key may connect
 
 Key = str | bytes | None
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -65,262 +68,257 @@ def _key(key: Key) -> bytes:
 
 
 def chunks(array: np.ndarray) -> Iterator[memoryview]:
-    """A contiguous array's memory, in pieces that each fit a frame."""
-    flat = array.reshape(-1).view(np.uint8).data
+    """An array's bytes, in pieces that each fit a frame. If it is contiguous, they are its own memory."""
+    flat = array.ravel().view(np.uint8).data
     return (flat[start : start + MESSAGE_BYTES] for start in range(0, len(flat), MESSAGE_BYTES))
 
 
-class Link:
-    """One side of a conversation. Implements `Peer`. One thread uses it at a time, but any may set `stopped`."""
+class Sockets:
+    """A ZeroMQ context and its sockets, which last until `close` or until this object is collected."""
 
-    def __init__(self, endpoint: Endpoint, peer: str, kind: int) -> None:
-        self.timeout, self.peer = endpoint.timeout, f"{peer} at {endpoint.address}"
+    def __init__(self, **options: int) -> None:
+        self.context, self._options = (context := zmq.Context()), options
+        # The context refers to its sockets weakly, and would wait for ever for any that were collected before it.
+        self.opened: list[zmq.Socket] = []
+        self.close = weakref.finalize(self, lambda _: context.destroy(), self.opened)
+
+    def open(self, kind: int, address: str, secret_key: Key, peer_key: Key = None, **options: int) -> zmq.Socket:
+        """A ROUTER or PULL socket binds; any other connects. With keys, the traffic is encrypted."""
+        self.opened.append(socket := self.context.socket(kind))
+        for name, value in (self._options | options | {"ipv6": "[" in address}).items():
+            setattr(socket, name, value)
+        binds = kind in (zmq.ROUTER, zmq.PULL)
+        if secret_key:
+            socket.curve_secretkey, socket.curve_server = _key(secret_key), binds
+            if not binds:
+                socket.curve_publickey, socket.curve_serverkey = zmq.curve_public(_key(secret_key)), _key(peer_key)
+        try:
+            (socket.bind if binds else socket.connect)(address.replace("//localhost:", "//127.0.0.1:"))
+        except zmq.ZMQError as error:
+            self.close()
+            raise RolloutError(f"cannot use {address}: {error}") from error
+        return socket
+
+
+class Connection:
+    """A client's or a server's end. Implements `Peer`. One thread uses it at a time, but any may set `stopped`."""
+
+    _socket: zmq.Socket
+
+    def __init__(self, endpoint: Endpoint, peer: str) -> None:
+        self.timeout, self.peer, self._endpoint = endpoint.timeout, f"{peer} at {endpoint.address}", endpoint
         self.stopped = threading.Event()  # makes every wait raise
-        self._endpoint, self._address = endpoint, endpoint.address.replace("//localhost:", "//127.0.0.1:")
-        self._context = context = zmq.Context()
-        context.linger = 0
-        self._socket = socket = context.socket(kind)
-        # The context refers to its sockets weakly, and would wait for ever for any that were collected with the link.
-        self._sockets = [socket]
-        self.close = weakref.finalize(self, lambda _: context.destroy(), self._sockets)
-        socket.maxmsgsize = MESSAGE_BYTES + 1024  # encryption adds a little
-        socket.rcvhwm = socket.sndhwm = 8
-        socket.sndtimeo = TICK_MS
-        socket.ipv6 = "[" in endpoint.address
-        self._route: list[bytes] = []  # the chosen caller's, before each of a listener's frames
+        largest = MESSAGE_BYTES + 1024  # encryption adds a little
+        self._sockets = Sockets(linger=0, maxmsgsize=largest, rcvhwm=8, sndhwm=8, sndtimeo=TICK_MS)
+        self.close = self._sockets.close
+        self._route: list[bytes] = []  # the accepted client's identity, which precedes each of a server's frames
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            if error:
+                self.report(error)
+        finally:
+            self.close()
 
     def send(self, message: Any) -> None:
-        """Send a JSON value or a `memoryview`."""
-        frame = message if isinstance(message, memoryview) else json.dumps(message).encode()
+        """Send a JSON value, a struct or a `memoryview`."""
+        frame = message if isinstance(message, memoryview) else _encode(message)
         if len(frame) > MESSAGE_BYTES:
             raise WeightsError(f"the list of tensors takes more than {MESSAGE_BYTES} bytes: send them as a stream")
-        for _ in self._ticks(self.timeout):
-            try:
-                self._socket.send_multipart([*self._route, frame])
-                return
-            except zmq.Again:
-                self.check()
-            except zmq.ZMQError as error:
-                raise self._gone() from error
+        self._retry(self.timeout, lambda: self._try_to_send(frame))
 
-    def listen(self) -> Any:
-        return self._parse(self._receive())
+    def receive(self, kind: Any = Any) -> Any:
+        """The peer's next message, which must be of that type."""
+        return self._decode(self._retry(self.timeout, self._try_to_receive), kind)
 
-    def ask(self, message: Any) -> Any:
+    listen = receive  # as `Peer` calls it
+
+    def request(self, message: Any, reply: Any = Any) -> Any:
         self.send(message)
-        return self.listen()
+        return self.receive(reply)
 
     def send_array(self, array: np.ndarray) -> None:
-        for chunk in chunks(np.ascontiguousarray(array)):
+        for chunk in chunks(array):
             self.send(chunk)
 
     def fill(self, array: np.ndarray) -> None:
+        """Receive bytes into a contiguous array."""
         for chunk in chunks(array):
-            self.fill_chunk(chunk)
+            if len(frame := self._retry(self.timeout, self._try_to_receive)) != len(chunk):
+                self._decode(frame)  # it may be the peer's error
+                raise self.malformed(f"{len(frame)} bytes where {len(chunk)} were due")
+            chunk[:] = frame
 
-    def fill_chunk(self, chunk: memoryview) -> None:
-        if len(frame := self._receive()) != len(chunk):
-            self._parse(frame)
-            raise self.broken(f"{len(frame)} bytes where {len(chunk)} were due")
-        chunk[:] = frame
-
-    def say_last(self, message: Any) -> None:
-        self._try_to_send(self._route, message)
+    def send_last(self, message: Any) -> None:
+        """Never waits or raises, for the peer may be gone."""
+        self._offer(*self._route, _encode(message))
 
     def report(self, error: BaseException) -> None:
         """Have the peer raise too."""
-        self.say_last(_report(error))
+        self.send_last({"error": type(error).__name__, "message": str(error)})
 
-    def broken(self, what: str) -> PeerError:
+    def malformed(self, what: str) -> PeerError:
         return PeerError(f"{self.peer} sent {what}")
 
     def check(self) -> None:
-        self._check_stopped()
-        if self.is_gone():
-            raise self._gone()
+        if self.stopped.is_set() or self.is_gone():
+            raise self._ended()
 
     def is_gone(self) -> bool:
         raise NotImplementedError
 
     def _next_frame(self, wait_ms: int) -> bytes | None:
-        """The peer's next, if it comes in that time."""
+        """The peer's next frame, if it comes in that time."""
         raise NotImplementedError
 
-    def _open(self, how: Any) -> None:
-        try:
-            how(self._address)
-        except zmq.ZMQError as error:
-            self.close()
-            raise RolloutError(f"cannot use {self._address}: {error}") from error
-
-    def _receive(self) -> bytes:
-        ticks = self._ticks(self.timeout)
-        while True:
-            next(ticks)
-            gone = self.is_gone()  # asked first, because its last words may still be unread
-            frame = self._next_frame(0 if gone else TICK_MS)
-            if frame not in (None, WEIGHTS, PREFILL, _PROBE):
-                return frame
-            if gone and not self._socket.poll(0):
-                raise self._gone()
-
-    def _parse(self, frame: bytes) -> Any:
-        try:
-            message = json.loads(frame)
-        except (ValueError, RecursionError) as error:
-            raise self.broken("a message that is not JSON") from error
-        if isinstance(message, dict) and "error" in message:
-            self._socket.linger = 0  # nobody is left to hear last words
-            kind = WeightsError if message["error"] == WeightsError.__name__ else PeerError
-            raise kind(f"{self.peer} raised {message['error']}: {message.get('message')}")
-        return message
-
-    def _ticks(self, timeout: float) -> Iterator[None]:
-        """Yields until the time is up, and then raises."""
+    def _retry(self, timeout: float, attempt: Callable[[], Result | None]) -> Result:
+        """The first result that is true. An attempt takes up to a tick."""
         deadline = time.monotonic() + timeout
-        while True:
-            self._check_stopped()
-            yield
+        while not self.stopped.is_set():
+            if result := attempt():
+                return result
             if time.monotonic() > deadline:
                 keys = ", or the keys do not match" if self._endpoint.secret_key else ""
                 raise PeerError(f"{self.peer} did not answer within {timeout:g} s{keys}")
+        raise self._ended()
 
-    def _try_to_send(self, route: list[bytes], message: Any) -> None:
-        with suppress(zmq.ZMQError):
-            self._socket.send_multipart([*route, json.dumps(message).encode()], zmq.NOBLOCK)
+    def _try_to_send(self, frame: bytes | memoryview) -> bool:
+        try:
+            self._socket.send_multipart([*self._route, frame])
+        except zmq.Again:
+            self.check()
+            return False
+        except zmq.ZMQError as error:
+            raise self._ended() from error
+        return True
 
-    def _check_stopped(self) -> None:
-        if self.stopped.is_set():
-            raise PeerError(f"the connection with {self.peer} was closed")
+    def _try_to_receive(self) -> bytes | None:
+        gone = self.is_gone()  # asked first, because its last messages may still be unread
+        if (frame := self._next_frame(0 if gone else TICK_MS)) not in (None, WEIGHTS, PREFILL, _PROBE):
+            return frame
+        if gone and not self._socket.poll(0):
+            raise self._ended()
+        return None
 
-    def _gone(self) -> PeerError:
-        return PeerError(f"{self.peer} is gone")
+    def _offer(self, *frames: bytes) -> bool:
+        """Send without waiting, or not at all. False if the addressee is gone."""
+        try:
+            self._socket.send_multipart(frames, zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno == zmq.EAGAIN
+        return True
+
+    def _decode(self, frame: bytes, kind: Any = Any) -> Any:
+        try:
+            message = json.loads(frame)
+        except (ValueError, RecursionError) as error:
+            raise self.malformed("a message that is not JSON") from error
+        if isinstance(message, dict) and "error" in message:
+            self._socket.linger = 0  # nobody is left to receive what is under way
+            raised = WeightsError if message["error"] == WeightsError.__name__ else PeerError
+            raise raised(f"{self.peer} raised {message['error']}: {message.get('message')}")
+        try:
+            return msgspec.convert(message, kind)
+        except msgspec.ValidationError as error:
+            raise self.malformed(f"a malformed message, {message!r:.80}: {error!s:.200}") from error
+
+    def _ended(self) -> PeerError:
+        closed = self.stopped.is_set()
+        return PeerError(f"the connection with {self.peer} was closed" if closed else f"{self.peer} is gone")
 
 
-class Caller(Link):
+class Client(Connection):
     def __init__(self, endpoint: Endpoint, peer: str) -> None:
-        super().__init__(endpoint, peer, zmq.DEALER)
-        if endpoint.secret_key:
-            self._socket.curve_secretkey = secret = _key(endpoint.secret_key)
-            self._socket.curve_publickey = zmq.curve_public(secret)
-            self._socket.curve_serverkey = _key(endpoint.peer_key)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._sockets.append(self._monitor)
-        self._met = False
-        self._open(self._socket.connect)
+        super().__init__(endpoint, peer)
+        self._socket = self._sockets.open(zmq.DEALER, endpoint.address, endpoint.secret_key, endpoint.peer_key)
+        self._disconnects = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._sockets.opened.append(self._disconnects)
+        self._accepted = False
 
     def connect(self, purpose: bytes) -> None:
-        """Returns once it is this side's turn, and it speaks first."""
-        for _ in self._ticks(self.timeout):
+        """Returns once the server gives this client a turn, in which the client sends first."""
+
+        def ask_for_a_turn() -> bytes | None:
             self.check()
-            with suppress(zmq.Again):
-                self._socket.send(purpose, zmq.NOBLOCK)
-            while (frame := self._next_frame(TICK_MS)) == _PROBE:
-                self._check_stopped()
-            if frame:
-                self._parse(frame)
-                break
-        while not self._met and self._monitor.poll(0):  # earlier listeners, which never answered
-            self._monitor.recv_multipart()
-        self._met, self._socket.linger = True, LAST_WORDS_MS
+            self._offer(purpose)
+            return self._next_frame(TICK_MS)
+
+        self._decode(self._retry(self.timeout, ask_for_a_turn))
+        while not self._accepted and self._disconnects.poll(0):  # of earlier servers, which never answered
+            self._disconnects.recv_multipart()
+        self._accepted, self._socket.linger = True, LINGER_MS
 
     def is_gone(self) -> bool:
-        return self._met and bool(self._monitor.poll(0))
+        return self._accepted and bool(self._disconnects.poll(0))
 
     def _next_frame(self, wait_ms: int) -> bytes | None:
         return self._socket.recv_multipart()[-1] if self._socket.poll(wait_ms) else None
 
 
-class Listener(Link):
+class Server(Connection):
     def __init__(self, endpoint: Endpoint, peer: str, purposes: Collection[bytes]) -> None:
         path = Path(endpoint.address.removeprefix("ipc://"))
         if endpoint.address.startswith("ipc://") and path.exists() and not path.is_socket():
             raise RolloutError(f"{path} is not a socket, and binding to it would delete it")
-        super().__init__(endpoint, peer, zmq.ROUTER)
-        self._purposes = purposes
-        self._connections: dict[bytes, bytes] = {}  # by caller, in order of arrival
-        self._next_probe, self._lost = 0.0, False
-        self._poller = zmq.Poller()
-        self._poller.register(self._socket, zmq.POLLIN)
-        self._socket.router_mandatory = True  # sending to a caller that is gone then fails
-        if endpoint.secret_key:
-            self._socket.curve_secretkey, self._socket.curve_server = _key(endpoint.secret_key), True
-            self._authenticator = self._context.socket(zmq.REP)
-            self._sockets.append(self._authenticator)
-            self._authenticator.bind(_AUTHENTICATOR)
-            self._poller.register(self._authenticator, zmq.POLLIN)
-        self._open(self._socket.bind)
+        super().__init__(endpoint, peer)
+        self._purposes, self._next_probe, self._lost = purposes, 0.0, False
+        self._waiting: dict[bytes, bytes] = {}  # each client's purpose, in order of arrival
+        # Started before the socket binds, for without it ZeroMQ admits any key. Polled here, so it needs no thread.
+        self._authenticator = Authenticator(self._sockets.context)
+        known = SimpleNamespace(callback=lambda _, key: key == _key(endpoint.peer_key))
+        self._authenticator.configure_curve_callback(credentials_provider=known)
+        self._authenticator.start()
+        self._sockets.opened.append(self._authenticator.zap_socket)
+        # With router_mandatory, sending to a client that is gone fails.
+        self._socket = self._sockets.open(zmq.ROUTER, endpoint.address, endpoint.secret_key, router_mandatory=True)
 
-    def answer(self, timeout: float = math.inf) -> tuple[bytes, bytes]:
-        """Start a conversation with whoever knocked first. Returns that caller's identity and its purpose."""
-        ticks = self._ticks(timeout)
-        while True:
-            next(ticks)
-            self._route = []
-            if not self._connections:
-                self._next_frame(TICK_MS)
-                continue
-            caller = next(iter(self._connections))
-            purpose, self._route, self._lost = self._connections.pop(caller), [caller], False
-            self._next_probe = time.monotonic() + TICK_MS / 1000
-            with suppress(PeerError):  # it has stopped waiting
-                self.send("ready")
-                self._socket.linger = LAST_WORDS_MS
-                return caller, purpose
+    def accept(self, timeout: float) -> tuple[bytes, bytes]:
+        """Give a turn to the client that has waited longest. Returns its identity and its purpose."""
+        return self._retry(timeout, self._try_to_accept)
 
-    def reaches(self, caller: bytes) -> bool:
-        try:
-            self._socket.send_multipart([caller, _PROBE], zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            return error.errno == zmq.EAGAIN
-        return True
+    def reaches(self, client: bytes) -> bool:
+        return self._offer(client, _PROBE)
 
     def is_gone(self) -> bool:
         if not self._lost and (now := time.monotonic()) > self._next_probe:
             self._next_probe, self._lost = now + TICK_MS / 1000, not self.reaches(self._route[0])
         return self._lost
 
-    def _next_frame(self, wait_ms: int) -> bytes | None:
-        """Deals with the other callers meanwhile."""
-        ready = dict(self._poller.poll(wait_ms))
-        if ready.keys() - {self._socket}:
-            self._authenticate()
-        if self._socket not in ready:
+    def _try_to_accept(self) -> tuple[bytes, bytes] | None:
+        self._route = []
+        if not self._waiting:
+            self._next_frame(TICK_MS)
             return None
-        caller, *frames = self._socket.recv_multipart()
-        if len(frames) == 1 and [caller] == self._route:
-            return frames[0]
-        if len(frames) == 1 and frames[0] in self._purposes:
-            self._connections[caller] = frames[0]
-        else:
-            self._try_to_send([caller], _report(PeerError("that message was not expected here")))
+        purpose = self._waiting.pop(client := next(iter(self._waiting)))
+        self._route, self._next_probe, self._lost = [client], time.monotonic() + TICK_MS / 1000, False
+        with suppress(PeerError):  # it has stopped waiting
+            self.send("ready")
+            self._socket.linger = LINGER_MS
+            return client, purpose
         return None
 
-    def _authenticate(self) -> None:
-        version, request, *_, key = self._authenticator.recv_multipart()
-        known = key == z85.decode(_key(self._endpoint.peer_key))
-        self._authenticator.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
-
-
-def _report(error: BaseException) -> dict[str, str]:
-    return {"error": type(error).__name__, "message": str(error)}
-
-
-@contextmanager
-def connected(endpoint: Endpoint, *, receiving: bool) -> Iterator[Link]:
-    """For one delivery of weights. An error in the block is passed on to the peer, and nothing is left for the next."""
-    link = (
-        Listener(endpoint, "the sender of weights", [WEIGHTS])
-        if receiving
-        else Caller(endpoint, "the receiver of weights")
-    )
-    with closing(link):
-        if isinstance(link, Listener):
-            link.answer(endpoint.timeout)
+    def _next_frame(self, wait_ms: int) -> bytes | None:
+        """The accepted client's next frame. Meanwhile other clients are authenticated and queued."""
+        handshakes = self._authenticator.zap_socket
+        ready, _, _ = zmq.select([handshakes, self._socket], [], [], wait_ms / 1000)
+        if handshakes in ready:
+            with suppress(StopIteration):  # a coroutine, but one that never waits
+                self._authenticator.handle_zap_message(handshakes.recv_multipart()).send(None)
+        if self._socket not in ready:
+            return None
+        client, *frames = self._socket.recv_multipart()
+        if len(frames) == 1 and [client] == self._route:
+            return frames[0]
+        if len(frames) == 1 and frames[0] in self._purposes:
+            self._waiting[client] = frames[0]
         else:
-            link.connect(WEIGHTS)
-        try:
-            yield link
-        except BaseException as error:
-            link.report(error)
-            raise
+            self._offer(client, _encode({"error": PeerError.__name__, "message": "that message was not expected here"}))
+        return None
+
+
+def _encode(message: Any) -> bytes:
+    """Not with msgspec's encoder, which turns NaN and infinity into null."""
+    return json.dumps(message, default=msgspec.structs.asdict).encode()

@@ -2,15 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Final, Literal
 
 import numpy as np
+from msgspec import Meta, Struct
 
-from rollout.parallel import transport
-from rollout.parallel.transport import Key
+from rollout.parallel.transport import DONE, WEIGHTS, Client, Connection, Done, Endpoint, Key, Server, chunks
 from rollout.weights.checkpoint import checkpoint_traits, open_checkpoint
 from rollout.weights.planner import LAYOUTS
 from rollout.weights.sources import Entry, as_pair, check_factors, describe, gathering, held_tensors, model_traits
@@ -18,8 +18,20 @@ from rollout_kernels.frameworks import host_view
 from rollout_kernels.frameworks.views import FLOAT_BYTES, numpy_dtype
 from rollout_kernels.interface.copies import Adapted, Scaled, parts_of
 
-FORMAT = 1
-NEXT, BYTES, END, DONE = "next", "bytes", "end", "done"
+FORMAT: Final = 1
+NEXT, BYTES, END = "next", "bytes", "end"
+_Entry: Any = tuple[str, tuple[Annotated[int, Meta(ge=0)], ...], str, Literal[LAYOUTS] | None]  # type: ignore
+
+
+class _Manifest(Struct):
+    format: Literal[1]
+    outline: list[_Entry] | None  # None for a stream
+    model: dict[str, Any] | None  # the traits of a live model or a checkpoint
+
+
+class _TensorHeader(Struct):
+    parts: list[_Entry]  # a tensor, and an adapter's two factors if there is a scale
+    scale: float | None = None
 
 
 def send_weights(
@@ -37,25 +49,23 @@ def send_weights(
         traits = checkpoint_traits(Path(source).expanduser()) if is_path else model_traits(source)
         if address is None:
             return
-        endpoint = transport.Endpoint(address, timeout, secret_key, peer_key)
-        link = stack.enter_context(transport.connected(endpoint, receiving=False))
-        link.ask({"format": FORMAT, "outline": outline, "model": traits or None})
+        endpoint = Endpoint(address, timeout, secret_key, peer_key)
+        client = stack.enter_context(Client(endpoint, "the receiver of weights"))
+        client.connect(WEIGHTS)
+        client.request(_Manifest(FORMAT, outline, dict(traits) or None))
         for entry, tensor in tensors:
             parts = (tensor,) if isinstance(tensor, Scaled) else parts_of(tensor)  # FP8 goes multiplied out
             factors = [describe(entry.name, factor) for factor in parts[1:]]
             scale = float(tensor.scale) if factors else None
-            if link.ask({"parts": [entry, *factors], "scale": scale}) == BYTES:
+            if client.request(_TensorHeader([entry, *factors], scale)) == BYTES:
                 for part in parts:
-                    _send_bytes(link, part)
-        if link.ask(END) != DONE:
-            raise link.broken("no confirmation")
+                    _send_bytes(client, part)
+        client.request(END, Done)
 
 
 def receive_weights(address: str, *, timeout: float = 600, secret_key: Key = None, peer_key: Key = None) -> "Receiver":
     """A source for `update_weights`, which listens at `address` for one `send_weights` each time that it is given."""
-    return Receiver(
-        partial(transport.connected, transport.Endpoint(address, timeout, secret_key, peer_key), receiving=True)
-    )
+    return Receiver(Endpoint(address, timeout, secret_key, peer_key))
 
 
 def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterable[tuple[Entry, Any]]]:
@@ -70,71 +80,58 @@ def _contents(source: Any, stack: ExitStack) -> tuple[list[Entry] | None, Iterab
     return outline, zip(outline, stack.enter_context(gathering(named.tensors)), strict=True)
 
 
-def _send_bytes(link: transport.Link, tensor: Any) -> None:
+def _send_bytes(client: Client, tensor: Any) -> None:
     memory = host_view(tensor.numpy() if isinstance(tensor, Scaled) else tensor)
-    for chunk in transport.chunks(np.ascontiguousarray(memory.numpy())):
-        link.ask(chunk)
+    for chunk in chunks(memory.numpy()):
+        client.request(chunk)
 
 
 class Receiver:
-    def __init__(self, meet: Callable[[], AbstractContextManager[transport.Link]]) -> None:
-        self._meet = meet
+    def __init__(self, source: Endpoint | Server) -> None:
+        self._source = source  # where to wait for a sender, or a server that has accepted one
 
     @contextmanager
     def accept(self) -> Iterator["Delivery"]:
-        """The sender learns how the block ended."""
-        with self._meet() as link:
-            yield Delivery(link)
-            link.say_last(DONE)
+        """One sender's weights. The sender learns how the block ended."""
+        with ExitStack() as stack:
+            if isinstance(server := self._source, Endpoint):
+                server = stack.enter_context(Server(server, "the sender of weights", [WEIGHTS]))
+                server.accept(server.timeout)
+            yield Delivery(server)
+            server.send_last(DONE)
 
 
 class Delivery:
-    """One sender's weights. Nothing that it says is trusted."""
+    """One sender's weights. Nothing that it sends is trusted."""
 
-    def __init__(self, link: transport.Link) -> None:
-        self._link = link
-        match link.listen():
-            case {"format": version, "outline": list() | None as outline, "model": dict() | None as model} if (
-                version == FORMAT
-            ):
-                self.outline = None if outline is None else [self._entry(fields) for fields in outline]
-                self.model = model  # the traits of a live model or a checkpoint
-            case other:
-                raise link.broken(f"{other!r:.80}, not weights of format {FORMAT}")
+    def __init__(self, connection: Connection) -> None:
+        manifest = connection.receive(_Manifest)
+        self._connection, self.model = connection, manifest.model
+        self.outline = manifest.outline and [Entry(*fields) for fields in manifest.outline]
 
     def offers(self) -> Iterator[tuple[Entry, Callable[[], Any]]]:
         """Each entry, and a function that fetches its tensor: check the entry first, for it sets the size.
 
         Ends only if the sender says so. A sender that is lost raises.
         """
-        while (header := self._link.ask(NEXT)) != END:
-            match header:
-                case {"parts": [fields]}:
-                    entry = self._entry(fields)
+        while (header := self._connection.request(NEXT, _TensorHeader | Literal["end"])) != END:
+            match [Entry(*fields) for fields in header.parts], header.scale:
+                case [entry], _:
                     yield entry, partial(self._array, entry)
-                case {"parts": [_, _, _] as parts, "scale": float(scale)}:
-                    entries = [self._entry(fields) for fields in parts]
-                    yield entries[0], partial(self._adapted, entries, scale)
+                case [base, left, right], float(scale):
+                    yield base, partial(self._adapted, base, left, right, scale)
                 case _:
-                    raise self._link.broken(f"{header!r:.80}, not a tensor's header")
+                    raise self._connection.malformed(f"{header!r:.80}, not a tensor's header")
 
-    def _entry(self, fields: Any) -> Entry:
-        match fields:
-            case [str(name), list(shape), str(dtype), layout] if layout in (None, *LAYOUTS):
-                if all(type(size) is int and size >= 0 for size in shape):
-                    return Entry(name, tuple(shape), dtype, layout)
-        raise self._link.broken(f"{fields!r:.80}, not a tensor's name, shape, dtype and layout")
-
-    def _adapted(self, entries: list[Entry], scale: float) -> Adapted:
-        base, left, right = entries
+    def _adapted(self, base: Entry, left: Entry, right: Entry, scale: float) -> Adapted:
         check_factors(base, left, right)
         if not 0 < left.shape[-1] <= max(base.shape):
-            raise self._link.broken(f"an adapter of rank {left.shape[-1]} for {base.name}")
+            raise self._connection.malformed(f"an adapter of rank {left.shape[-1]} for {base.name}")
         return Adapted(self._array(base), self._array(left), self._array(right), scale)
 
     def _array(self, entry: Entry) -> np.ndarray:
         array = np.empty(entry.shape, numpy_dtype(entry.dtype))
-        for chunk in transport.chunks(array):
-            self._link.send(BYTES)
-            self._link.fill_chunk(chunk)
+        for chunk in chunks(array):
+            self._connection.send(BYTES)
+            self._connection.fill(np.asarray(chunk))
         return array

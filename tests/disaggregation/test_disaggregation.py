@@ -1,4 +1,4 @@
-"""A decode engine and prefill engines on threads of one process. test_split_processes.py has the cuda backend."""
+"""A decode engine and prefill engines on threads of one process. test_two_processes.py has the cuda backend."""
 
 import subprocess
 import sys
@@ -17,7 +17,6 @@ from tiny_vision import IMAGE, IMAGE_START, processed, vision_errors, vision_mod
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rollout import PeerError, RolloutEngine, RolloutError, SamplingParams, WeightsError, send_weights
-from rollout.disaggregation import connector as client
 from rollout.disaggregation import prefiller
 from rollout.parallel import transport
 from rollout_examples import disaggregated
@@ -70,7 +69,7 @@ def page_bytes(engine):
 
 
 @pytest.mark.parametrize("family", FAMILIES | MOE_FAMILIES)
-def test_split_equals_unsplit_with_shared_prefixes_routing_and_turns(family, cluster):
+def test_disaggregated_equals_one_engine_with_shared_prefixes_routing_and_turns(family, cluster):
     model = tiny_model(family)
     server, address = cluster.serve(model)
     params = [SamplingParams(n=2, max_tokens=[2, 5], return_routing=family in MOE_FAMILIES)] * 4
@@ -81,14 +80,14 @@ def test_split_equals_unsplit_with_shared_prefixes_routing_and_turns(family, clu
         again = engine.generate([[*PROMPTS[5][:50], 7, 8], PROMPTS[3]], params[0])
         return [*first, *again, *engine.generate([sample.extend([9] * 20) for sample in first[:3]])]
 
-    split, alone = cluster.engine(model, prefill=address), cluster.engine(model)
-    samples = converse(split)
+    decoder, alone = cluster.engine(model, prefill=address), cluster.engine(model)
+    samples = converse(decoder)
     assert_same(samples, converse(alone))
     assert_on_policy(model, samples[:4])
-    theirs, ours, unsplit = server.stats(), split.stats(), alone.stats()
+    theirs, ours, local = server.stats(), decoder.stats(), alone.stats()
     assert ours["prefill_tokens"] == 3 * 20  # the turns
-    assert theirs["prefill_tokens"] == ours["remote_prefill_tokens"] == unsplit["prefill_tokens"] - 3 * 20
-    assert ours["prefix_hit_tokens"] == unsplit["prefix_hit_tokens"]
+    assert theirs["prefill_tokens"] == ours["remote_prefill_tokens"] == local["prefill_tokens"] - 3 * 20
+    assert ours["prefix_hit_tokens"] == local["prefix_hit_tokens"]
 
 
 def test_images_go_with_their_prompts(cluster):
@@ -104,7 +103,7 @@ def test_images_go_with_their_prompts(cluster):
     assert vision_errors(model, prompts, samples).max() < 2e-4
     assert_same(samples, cluster.engine(model).generate(prompts, params))
 
-    call, ids = client._call("prefill", engine._identity()), np.array([IMAGE_START, IMAGE, 5], np.int32).tobytes()
+    call, ids = prefill_call(engine._identity()), np.array([IMAGE_START, IMAGE, 5], np.int32).tobytes()
     for more, complaint in [([], "placeholders"), ([["pixel_values", "float32", [1 << 40, 27]]], "not pixels")]:
         assert_refused(address, call, [call | prompt(arrays=[["token_ids", "int32", [3]], *more]), ids], complaint)
 
@@ -257,35 +256,42 @@ def test_a_prefill_engine_may_start_late_and_be_replaced_between_phases(cluster)
         time.sleep(0.1)
 
 
+def prefill_call(identity):
+    return {"format": 1, "call": "prefill", "identity": identity}
+
+
 def prompt(length=3, **changes):
     return {"prompts": [{"held_pages": 0, "routed": False, "arrays": [["token_ids", "int32", [length]]]} | changes]}
 
 
 def assert_refused(address, call, messages, complaint):
-    with closing(transport.Caller(transport.Endpoint(address, 10, None, None), "the server")) as link:
-        link.connect(transport.PREFILL)
-        assert link.ask(call | {"call": "begin"}) == "done"
-        link.connect(transport.PREFILL)
+    with closing(transport.Client(transport.Endpoint(address, 10, None, None), "the server")) as client:
+        client.connect(transport.PREFILL)
+        assert client.request(call | {"call": "begin"}) == "done"
+        client.connect(transport.PREFILL)
         for message in messages:
-            link._socket.send(message) if isinstance(message, bytes) else link.send(message)
+            client._socket.send(message) if isinstance(message, bytes) else client.send(message)
         with pytest.raises(RolloutError, match=complaint):
-            link.listen()
+            client.receive()
 
 
 def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on(cluster):
     _, address = cluster.serve()
     engine = cluster.engine(prefill=address)
     identity = engine._identity()
-    call = client._call("prefill", identity)
+    call = prefill_call(identity)
     ids = np.array([4, 5, 6], np.int32)
     cases = [
         ([b"\x80\x04N."], "not JSON"),
-        ([call | {"format": 2}], "not a call of format 1"),
-        ([call | {"call": "decode"}], "not a call"),
-        ([call], "not a list of 1 to 512 prompts"),
-        ([call | {"prompts": [{}] * 513}], "not a list of 1 to 512 prompts"),
+        ([call | {"format": 2}], r"Invalid enum value 2 - at `\$.format`"),
+        ([call | {"call": "decode"}], r"'decode' - at `\$.call`"),
+        ([call], "no prompts"),
+        ([call | {"prompts": [{}] * 513}], r"length <= 512 - at `\$.prompts`"),
         ([call | prompt(1 << 50)], "max_model_len"),
-        ([call | prompt(3.0)], "not a prompt"),
+        ([call | prompt(3.0)], r"Expected `int`, got `float` - at `\$.prompts\[0\].arrays"),
+        ([call | prompt(held_pages=-1)], r">= 0 - at `\$.prompts\[0\].held_pages"),
+        ([call | prompt(arrays=[])], r"length >= 1 - at `\$.prompts\[0\].arrays"),
+        ([call | prompt(arrays=[["token_ids", "int32", [3, 1]]])], "not a prompt"),
         ([call | prompt(held_pages=1)], "not a prompt"),
         ([call | prompt(routed=True)], "not a prompt"),
         ([call | prompt(arrays=[["token_ids", "object", [3]]])], "not a prompt"),
@@ -298,10 +304,10 @@ def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on(clu
     ]
     for messages, complaint in cases:
         assert_refused(address, call, messages, complaint)
-    with closing(transport.Caller(transport.Endpoint(address, 10, None, None), "the server")) as link:
-        link._socket.send_multipart([b"out", b"of turn"])
+    with closing(transport.Client(transport.Endpoint(address, 10, None, None), "the server")) as client:
+        client._socket.send_multipart([b"out", b"of turn"])
         with pytest.raises(PeerError, match="not expected"):
-            link.listen()
+            client.receive()
     with pytest.raises(WeightsError, match="has shape"):
         send_weights(OTHER.state_dict() | {"model.norm.weight": torch.ones(3)}, address, timeout=10)
     assert_on_policy(MODEL, engine.generate(PROMPTS[:3], PARAMS))
@@ -346,7 +352,7 @@ def test_the_example_starts_both_processes(tmp_path):
 
 
 @pytest.mark.parametrize("keep_weights", [False, True])
-def test_the_prefill_side_sleeps_once_its_last_caller_is_gone(cluster, monkeypatch, keep_weights):
+def test_the_prefill_side_sleeps_once_its_last_client_is_gone(cluster, monkeypatch, keep_weights):
     def settled():
         time.sleep(0.5)
         return server.memory()

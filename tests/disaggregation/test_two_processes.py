@@ -34,7 +34,7 @@ class Pair:
         plan = {"side": side, "folder": str(self.folder), "address": self.address, "options": self.options}
         command = [
             sys.executable,
-            SUPPORT / "split_worker.py",
+            SUPPORT / "disaggregation_worker.py",
             json.dumps(plan | {"stand_in": self.stand_in}),
         ]
         self.processes.append(subprocess.Popen(command, env=os.environ | {"NCCL_HOSTID": side}))
@@ -87,8 +87,8 @@ def test_half_precision_pages_arrive_bit_for_bit_and_fit_no_other_dtype(pair):
     with pytest.raises(WeightsError, match="differ in their dtype"):
         other.generate([[5, 6]])
     engines = pair.decoder(), RolloutEngine.from_pretrained(pair.folder, seed=0, **pair.options)
-    split, alone = (engine.generate(random_prompts([40, 7]), SamplingParams(n=2, max_tokens=8)) for engine in engines)
-    assert [sample.logprobs.tolist() for sample in split] == [sample.logprobs.tolist() for sample in alone]
+    remote, alone = (engine.generate(random_prompts([40, 7]), SamplingParams(n=2, max_tokens=8)) for engine in engines)
+    assert [sample.logprobs.tolist() for sample in remote] == [sample.logprobs.tolist() for sample in alone]
     for engine in (other, *engines):
         engine.close()
 

@@ -138,8 +138,11 @@ HELLO = {"format": 1, "outline": None, "model": None}
     ("messages", "complaint"),
     [
         ([b"\x80\x04N."], "not JSON"),
-        ([HELLO | {"format": 2}], "not weights of format 1"),
-        ([HELLO, {"parts": [[NORM, [72.0], "float32", None]]}], "not a tensor's name"),
+        ([HELLO | {"format": 2}], r"Invalid enum value 2 - at `\$.format`"),
+        ([HELLO, {"parts": [[NORM, [72.0], "float32", None]]}], r"Expected `int`, got `float` - at `\$.parts"),
+        ([HELLO, {"parts": [[NORM, [-72], "float32", None]]}], r">= 0 - at `\$.parts"),
+        ([HELLO | {"outline": [[NORM, [72], "float32", "jax"]]}], r"'jax' - at `\$.outline"),
+        ([HELLO, {"parts": [[NORM, [72], "float32", None]] * 3}], "not a tensor's header"),
         ([HELLO, {"parts": [[NORM, [1 << 50], "float32", None]]}], "has shape"),
         ([HELLO, {"parts": [[NORM, [72], "object", None]]}], "has dtype"),
         ([HELLO, {"parts": [[NORM, [72], "float32", None]]}, 7], "1 bytes where 288"),
@@ -147,9 +150,10 @@ HELLO = {"format": 1, "outline": None, "model": None}
 )
 def test_malformed_messages_are_refused(engine, address, background, messages, complaint):
     def send():
-        with transport.connected(transport.Endpoint(address, 30, None, None), receiving=False) as link:
+        with transport.Client(transport.Endpoint(address, 30, None, None), "the receiver") as client:
+            client.connect(transport.WEIGHTS)
             for message in messages:
-                link.ask(memoryview(message if isinstance(message, bytes) else json.dumps(message).encode()))
+                client.request(memoryview(message if isinstance(message, bytes) else json.dumps(message).encode()))
 
     sent = background(send)
     for side in (lambda: engine.update_weights(receive_weights(address, timeout=30), partial=True), sent.result):
@@ -190,7 +194,7 @@ def test_bad_options_are_refused_before_any_socket_opens(host, options, complain
             side()
 
 
-def test_listening_does_not_replace_a_file(engine, tmp_path):
+def test_binding_does_not_replace_a_file(engine, tmp_path):
     (tmp_path / "f").write_text("kept")
     with pytest.raises(RolloutError, match="not a socket"):
         engine.update_weights(receive_weights(f"ipc://{tmp_path}/f", timeout=0.1))

@@ -1,4 +1,4 @@
-"""One side of a split, in a process that can be killed: python split_worker.py PLAN, which is JSON."""
+"""A prefill or decode engine, in a process that can be killed: python disaggregation_worker.py JSON_PLAN."""
 
 import json
 import os
