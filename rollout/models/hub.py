@@ -17,8 +17,8 @@ SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
 )
-INDEX_FILE = "model.safetensors.index.json"
-WEIGHT_FILES = ("model*.safetensors", INDEX_FILE, ADAPTER_FILE)
+INDEX_FILE, _SHARDS = "model.safetensors.index.json", "model*.safetensors"
+ALL_FILES = (*SMALL_FILES, _SHARDS, INDEX_FILE, ADAPTER_FILE)
 
 
 def find_folder(where: str | os.PathLike[str], files: Sequence[str] = SMALL_FILES, revision: str | None = None) -> Path:
@@ -46,7 +46,7 @@ def find_folder(where: str | os.PathLike[str], files: Sequence[str] = SMALL_FILE
 
 def base_folder(folder: Path, files: Sequence[str] = SMALL_FILES) -> Path:
     """The folder itself, or if it holds only a PEFT adapter, that of the model which the adapter names."""
-    if (folder / "config.json").exists() or any(folder.glob(WEIGHT_FILES[0])):
+    if (folder / "config.json").exists() or any(folder.glob(_SHARDS)):
         return folder
     adapter = read_json(folder / ADAPTER_CONFIG)
     if not adapter:

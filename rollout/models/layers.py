@@ -1,7 +1,6 @@
 """The layers that all families share, as the weights that one rank holds of them."""
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from rollout.errors import RolloutError
@@ -44,7 +43,7 @@ class LayerBuilder:
         return Layer(
             self._replicated(f"{prefix}.input_layernorm.weight", config.hidden_size),
             self._mla(attention, mla) if mla else self._qkv(attention),
-            self._linear(f"{attention}.o_proj", {"o_proj": self._hidden}, values, config.output_bias),
+            self._linear(f"{attention}.o_proj", ShardSpec({"o_proj": self._hidden}, values), config.output_bias),
             self._replicated(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
             self._moe(prefix, moe) if moe and index in moe.layer_ids else self._dense(mlp, config.intermediate_size),
         )
@@ -54,22 +53,20 @@ class LayerBuilder:
         queries, keys = self._heads.times(size), self._kv_heads.times(size)
         head_norms = None
         if config.head_norms:
-            head_norms = (
-                self._replicated(f"{name}.q_norm.weight", size),
-                self._replicated(f"{name}.k_norm.weight", size),
-            )
-        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        return self._linear(f"{name}.qkv_proj", qkv, self._hidden, config.qkv_bias, run=size), head_norms
+            query_norm, key_norm = (self._replicated(f"{name}.{norm}.weight", size) for norm in ("q_norm", "k_norm"))
+            head_norms = query_norm, key_norm
+        qkv = ShardSpec({"q_proj": queries, "k_proj": keys, "v_proj": keys}, self._hidden)
+        return self._linear(f"{name}.qkv_proj", qkv, config.qkv_bias, run=size), head_norms
 
     def _mla(self, name: str, mla: MLAConfig) -> MLAWeights:
         queries, rank = self._heads.times(mla.key_dim + self.config.head_dim), mla.query_rank
         parts = {"q_a_proj": whole(rank)} if rank else {"q_proj": queries}
         parts["kv_a_proj_with_mqa"] = whole(mla.rank + self.config.head_dim)
-        down = self._linear(f"{name}.qkv_a_proj", parts, self._hidden, False).weight
+        down = self._linear(f"{name}.qkv_a_proj", ShardSpec(parts, self._hidden)).weight
         norm, query = self._replicated(f"{name}.kv_a_layernorm.weight", mla.rank), None
         if rank:
             query_norm = self._replicated(f"{name}.q_a_layernorm.weight", rank)
-            query = query_norm, self._linear(f"{name}.q_b_proj", {"q_b_proj": queries}, whole(rank), False).weight
+            query = query_norm, self._linear(f"{name}.q_b_proj", ShardSpec({"q_b_proj": queries}, whole(rank))).weight
         # Never FP8: absorbing it sums over its rows, which would mix scales.
         up = ShardSpec({"kv_b_proj": self._heads.times(mla.key_dim + mla.value_dim)}, whole(mla.rank))
         return MLAWeights(down, query, norm, self._declare(f"{name}.kv_b_proj.weight", up))
@@ -93,35 +90,20 @@ class LayerBuilder:
     def _dense(self, name: str, size: int) -> tuple[Linear, Linear]:
         channels = local_channels(size, self.ranks.tensor)
         self._widest_mlp = max(self._widest_mlp, channels.size)
-        return self._mlp(name, channels, self.config.mlp_bias)
+        return self._mlp(name, channels, self.config.mlp_bias, None)
 
-    def _mlp(
-        self, name: str, channels: ShardRange, bias: bool, experts: ShardRange | None = None
-    ) -> tuple[Linear, Linear]:
-        gate_up = {"gate_proj": channels, "up_proj": channels}
-        return (
-            self._linear(f"{name}.gate_up_proj", gate_up, self._hidden, bias, experts),
-            self._linear(f"{name}.down_proj", {"down_proj": self._hidden}, channels, bias, experts),
-        )
+    def _mlp(self, name: str, inner: ShardRange, bias: bool, experts: ShardRange | None) -> tuple[Linear, Linear]:
+        gate_up = ShardSpec({"gate_proj": inner, "up_proj": inner}, self._hidden, experts)
+        down = ShardSpec({"down_proj": self._hidden}, inner, experts)
+        return self._linear(f"{name}.gate_up_proj", gate_up, bias), self._linear(f"{name}.down_proj", down, bias)
 
-    def _linear(
-        self,
-        name: str,
-        outputs: Mapping[str, ShardRange],
-        inputs: ShardRange,
-        bias: bool,
-        experts: ShardRange | None = None,
-        run: int = 0,
-    ) -> Linear:
-        """A source may give the outputs in runs of any multiple of `run` rows, or else part by part."""
-        shard_spec = ShardSpec(outputs, inputs, experts)
-        if self.quantization:
-            sizes = [part.size for part in outputs.values()]
-            scale_rows = math.gcd(FP8_BLOCK, run, *(sizes if experts else sizes[:-1]))
-            weight = self._declare(f"{name}.weight", shard_spec, FP8, scale_rows)
-        else:
-            weight = self._declare(f"{name}.weight", shard_spec)
-        return Linear(weight, self._declare(f"{name}.bias", ShardSpec(outputs)) if bias else None)
+    def _linear(self, name: str, shard_spec: ShardSpec, bias: bool = False, run: int = 0) -> Linear:
+        """A source may give the rows in runs of any multiple of `run`, or else part by part."""
+        sizes = [part.size for part in shard_spec.rows.values()]
+        scale_rows = math.gcd(FP8_BLOCK, run, *(sizes if shard_spec.experts else sizes[:-1]))
+        storage = (FP8, scale_rows) if self.quantization else (None, 0)
+        weight = self._declare(f"{name}.weight", shard_spec, *storage)
+        return Linear(weight, self._declare(f"{name}.bias", ShardSpec(shard_spec.rows)) if bias else None)
 
     def _replicated(self, name: str, *shape: int, dtype: str | None = None) -> Weight:
         rows, *columns = map(whole, shape)

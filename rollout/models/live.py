@@ -9,8 +9,8 @@ import numpy as np
 
 from rollout.errors import RolloutError
 from rollout.models.config import Fields, ModelConfig
+from rollout.models.hyperparameters import agree
 from rollout.models.registry import FAMILIES, parse_config
-from rollout.models.traits import agree
 from rollout_kernels.frameworks import Framework, framework_of
 from rollout_kernels.frameworks.policy import children_of, find_policy
 from rollout_kernels.frameworks.views import TensorView
@@ -25,7 +25,7 @@ _ROUTER = {"top_k": "num_experts_per_tok", "num_group": "n_group", "norm_min": "
 _ROUTER |= {name: name for name in ("norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group")}
 _NORMS = dict.fromkeys(("norm", "input_layernorm", "post_attention_layernorm", "q_norm", "k_norm"), "rms_norm_eps")
 _NORMS |= dict.fromkeys(("q_a_layernorm", "kv_a_layernorm"), "latent norm epsilon")
-_PARTS = {"self_attn", "mlp", "block_sparse_moe", "text_moe", "vision_moe", "experts", "shared_experts"}
+_SUBMODULES = {"self_attn", "mlp", "block_sparse_moe", "text_moe", "vision_moe", "experts", "shared_experts"}
 # The child in which torch.compile, activation checkpointing, FSDP1 and PEFT keep the module that they wrap.
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "base_layer"}
 
@@ -42,21 +42,20 @@ class LiveModel:
         except TypeError as error:
             raise RolloutError(str(error)) from None
         self.model, self._backbone = policy.model, policy.backbone
-        self.stated = _stated_config((*policy.modules, *policy.wrappers[::-1]))  # None if it has no config
+        self.config_object = _find_config((*policy.modules, *policy.wrappers[::-1]))  # None if it has none
         self._embedding = children_of(self._backbone).get("embed_tokens")
 
     def blank_token(self) -> int | None:
-        """The id that it embeds as zeros, whatever its row holds. Paddle does so with a `padding_idx`; in PyTorch that
-        only stops the row's gradient."""
+        """A Paddle embedding's `padding_idx`, which gives zeros. PyTorch's only stops that row's gradient."""
         token = getattr(self._embedding, "_padding_idx", None)
-        return None if token is None else int(token) % _bare(self._embedding).weight.shape[0]
+        return None if token is None else int(token) % _unwrapped(self._embedding).weight.shape[0]
 
     def first_matrix(self) -> TensorView | None:
-        """A matrix, because mixed-precision training keeps norms in float32."""
+        """It shows the model's dtype and device. Not any parameter: mixed precision keeps norms in float32."""
         return self._view(next((tensor for tensor in self.model.parameters() if tensor.ndim == 2), None))
 
     def config(self) -> ModelConfig:
-        raw = fields_of(self.stated)
+        raw = fields_of(self.config_object)
         text = Fields(raw).section("text_config").values
         fields = Fields(text or raw)
         layers = list(children_of(stack).values()) if (stack := children_of(self._backbone).get("layers")) else []
@@ -76,17 +75,17 @@ class LiveModel:
             blank_token=self.blank_token(),
         )
 
-    def _layers_in_use(self, fields: Fields, held: int) -> int:
+    def _layers_in_use(self, fields: Fields, built: int) -> int:
         """transformers stops at its config's number. Paddle's libraries run all but the prediction layers."""
         runs_all = self._framework.LAYOUT == "paddle" and not fields.get("num_nextn_predict_layers")
-        return held if runs_all or not held else fields.count("num_hidden_layers")
+        return built if runs_all or not built else fields.count("num_hidden_layers")
 
     def _settings(self, layers: list[Any]) -> dict[str, Any]:
-        """The engine has one value of each for all layers."""
+        """The settings that the modules keep as attributes. The engine has one value of each for all layers."""
         found: dict[str, tuple[str, Any]] = {}
-        holders = [("the model", self._read(self._backbone, _BACKBONE))]
-        holders += [(f"layer {index}", self._read(layer, _LAYER)) for index, layer in enumerate(layers)]
-        for where, pairs in holders:
+        places = [("the model", self._read(self._backbone, _BACKBONE))]
+        places += [(f"layer {index}", self._read(layer, _LAYER)) for index, layer in enumerate(layers)]
+        for where, pairs in places:
             for name, value in pairs:
                 first, expected = found.setdefault(name, (where, value))
                 if value != expected:
@@ -101,11 +100,11 @@ class LiveModel:
         return settings
 
     def _read(self, module: Any, attributes: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
-        """Goes into no projection and no single expert, which are most of a model's modules."""
-        module = _bare(module)
+        """The settings in a module and its children. Skips projections and single experts, which are most modules."""
+        module = _unwrapped(module)
         own, children = vars(module), children_of(module)
         if router := children.get("gate") or children.get("router"):
-            own, attributes = own | vars(_bare(router)), _ROUTER  # some blocks keep a copy that they do not use
+            own, attributes = own | vars(_unwrapped(router)), _ROUTER  # some blocks keep a copy that they do not use
         for name in attributes.keys() & own.keys():
             if own[name] is not None:
                 yield attributes[name], own[name]
@@ -116,10 +115,10 @@ class LiveModel:
             if name in _NORMS:
                 if (epsilon := getattr(child, "variance_epsilon", None) or getattr(child, "eps", None)) is not None:
                     yield _NORMS[name], epsilon
-            elif name in _PARTS and child is not None:
+            elif name in _SUBMODULES and child is not None:
                 yield from self._read(child, _ATTENTION if name == "self_attn" else {})
             elif name == "rotary_emb":
-                yield from self._read_rotary(_bare(child))
+                yield from self._read_rotary(_unwrapped(child))
 
     def _read_rotary(self, rotary: Any) -> Iterator[tuple[str, Any]]:
         if hasattr(rotary, "cos_cached"):  # PaddleNLP looks angles up in tables, which a cast of inv_freq leaves right
@@ -139,7 +138,7 @@ class LiveModel:
             yield "attention_scaling", getattr(rotary, "attention_scaling", 1.0)
 
     def _sizes(self, layers: list[Any], settings: Mapping[str, Any]) -> dict[str, int]:
-        """Those that the first matrices show. An update checks the shapes of all."""
+        """The config's sizes as the first matrices show them. An update checks the shapes of all."""
         sizes = {"num_hidden_layers": len(layers)} if layers else {}
         if table := _whole_shape(self._embedding):
             sizes["vocab_size"], sizes["hidden_size"] = table
@@ -179,7 +178,7 @@ def fields_of(config: Any) -> Mapping[str, Any]:
     return config if isinstance(config, Mapping) else config.to_dict()
 
 
-def _stated_config(modules: tuple[Any, ...]) -> Any:
+def _find_config(modules: tuple[Any, ...]) -> Any:
     """A wrapper may have a config of its own, as does a PaddleFleet model beside the one that it saves."""
     configs = (getattr(module, name, None) for module in modules for name in ("config_to_save", "config"))
     unknown = None
@@ -193,8 +192,8 @@ def _stated_config(modules: tuple[Any, ...]) -> Any:
 
 
 def _with_settings(config: ModelConfig, settings: Fields) -> ModelConfig:
-    """Those that no field of a config can state. Where a value differs only in its last bits the config's stays, so
-    that engines built from the model and from its files are the same."""
+    """Adds the settings that no field of a config can state. Where one differs only in its last bits the config's
+    stays, so that engines built from the model and from its files are the same."""
 
     def number(name: str, stated: float, unit: float = 1.0) -> float:
         value = settings.number(name) * unit if name in settings else stated
@@ -220,7 +219,7 @@ def _with_settings(config: ModelConfig, settings: Fields) -> ModelConfig:
     )
 
 
-def _bare(module: Any) -> Any:
+def _unwrapped(module: Any) -> Any:
     while wrapped := _WRAPPED.intersection(children := children_of(module)):
         module = children[wrapped.pop()]
     return module
@@ -228,13 +227,13 @@ def _bare(module: Any) -> Any:
 
 def _descendant(module: Any, *names: str) -> Any:
     for name in names:
-        if (module := children_of(_bare(module)).get(name)) is None:
+        if (module := children_of(_unwrapped(module)).get(name)) is None:
             break
     return module
 
 
 def _whole_shape(module: Any) -> tuple[int, int] | None:
-    """Of its matrix, unless a trainer has flattened or split that."""
+    """The shape of a module's matrix, unless a trainer has flattened or split that."""
     weight: Any = getattr(module, "weight", None)
     is_whole = getattr(weight, "ndim", 0) == 2 and not hasattr(weight, "split_axis")
     return (weight.shape[0], weight.shape[1]) if is_whole else None

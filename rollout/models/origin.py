@@ -11,11 +11,10 @@ from rollout.errors import RolloutError
 from rollout.inputs.limits import LARGEST_SIZE
 from rollout.inputs.validation import integer, is_integer, is_list, listed
 from rollout.models.config import Fields, ModelConfig
-from rollout.models.home import find_home, read_home
-from rollout.models.hub import SMALL_FILES, WEIGHT_FILES, base_folder, find_folder, read_json
+from rollout.models.hub import ALL_FILES, base_folder, find_folder, read_json
 from rollout.models.live import LiveModel, fields_of
 from rollout.models.registry import parse_config
-from rollout.models.tokenizer import given_tokenizer
+from rollout.models.tokenizer import find_saved_tokens, given_tokenizer, read_saved_tokens
 from rollout.weights.checkpoint import saved_config
 from rollout.weights.sources import is_model
 from rollout_kernels.interface.device import Device
@@ -49,19 +48,23 @@ def read_model(
         raw: Mapping[str, Any] = read_json(base_folder(folder) / "config.json")
         if not raw:
             raise RolloutError(f"{os.fspath(model)!r} has no config.json")
-        config, home = saved_config(folder, raw), read_home(folder, *wanted)
+        config, saved = saved_config(folder, raw), read_saved_tokens(folder, *wanted)
     else:
-        stated = _stated_config(model, live)
+        stated, kind = live.config_object if live else model, type(model).__name__
+        if live and stated is None:
+            raise RolloutError(f"{kind} has no config: build the engine from a config dict or a folder")
+        if not (isinstance(stated, Mapping) or hasattr(stated, "to_dict")):
+            raise RolloutError(f"model must be a hub id, a folder, a config, or a Paddle or PyTorch model, not {kind}")
         raw = fields_of(stated)
-        config, home = live.config() if live else parse_config(raw), find_home(stated, *wanted)
+        config, saved = live.config() if live else parse_config(raw), find_saved_tokens(stated, *wanted)
     is_guess = tokenizer is None and vocab_limit is None
-    tokenizer, tokenizer_eos = home[:2] if tokenizer is None else given_tokenizer(tokenizer)
+    tokenizer, tokenizer_eos = saved[:2] if tokenizer is None else given_tokenizer(tokenizer)
 
     if eos_token_ids is None:
         named = {
             "the config's eos_token_id": raw.get("eos_token_id"),
             "the text config's eos_token_id": Fields(raw).section("text_config").get("eos_token_id"),
-            "the generation config's eos_token_id": getattr(generation_config, "eos_token_id", home.generation_eos),
+            "the generation config's eos_token_id": getattr(generation_config, "eos_token_id", saved.generation_eos),
             "the tokenizer's end token": tokenizer_eos,
         }
         ends = {token: field for field in named for token in _ids(named[field], field) if token >= 0}
@@ -74,7 +77,7 @@ def read_model(
         ids = tokenizer.get_vocab(with_added_tokens=True).values() if tokenizer else ()
         vocab_limit = min(max(ids, default=config.vocab_size) + 1, config.vocab_size)
     if is_guess:
-        vocab_limit = _with_added_tokens(vocab_limit, config.vocab_size, home.vocab_size, ends)
+        vocab_limit = _with_added_tokens(vocab_limit, config.vocab_size, saved.vocab_size, ends)
     vocab_limit = integer("vocab_limit", vocab_limit, RolloutError, 1, config.vocab_size)
     for token, field in ends.items():
         if not 0 <= token < vocab_limit:
@@ -98,19 +101,9 @@ def read_model(
 
 def checkpoint_folder(id_or_folder: str | os.PathLike[str]) -> Path:
     """A folder with the checkpoint's config, tokenizer and safetensors files."""
-    folder = find_folder(id_or_folder, SMALL_FILES + WEIGHT_FILES)
-    base_folder(folder, SMALL_FILES + WEIGHT_FILES)  # an adapter's base model is fetched too
+    folder = find_folder(id_or_folder, ALL_FILES)
+    base_folder(folder, ALL_FILES)  # an adapter's base model is fetched too
     return folder
-
-
-def _stated_config(model: Any, live: LiveModel | None) -> Any:
-    if live and live.stated is None:
-        raise RolloutError(f"{type(model).__name__} has no config: build the engine from a config dict or a folder")
-    if not (live or isinstance(model, Mapping) or hasattr(model, "to_dict")):
-        raise RolloutError(
-            f"model must be a hub id, a folder, a config, or a Paddle or PyTorch model, not {type(model).__name__}"
-        )
-    return live.stated if live else model
 
 
 def _with_added_tokens(saved_tokens: int, rows: int, saved_rows: Any, ends: Iterable[int]) -> int:

@@ -92,10 +92,6 @@ def _theta(config: Fields, options: Fields, default: float) -> float:
     return next(iter(stated.values()), default)
 
 
-def _linear(rope: Rope, options: Fields, original: int) -> Rope:
-    return rope._replace(frequencies=rope.frequencies / options.number("factor"))
-
-
 def _llama3(rope: Rope, options: Fields, original: int) -> Rope:
     low = options.number("low_freq_factor")
     high = options.number("high_freq_factor", above=low)
@@ -134,15 +130,11 @@ def _slow_down(rope: Rope, factor: float, kept: np.ndarray) -> Rope:
     return rope._replace(frequencies=blend.astype(np.float32))
 
 
-def _unscaled(rope: Rope, options: Fields, original: int) -> Rope:
-    return rope
-
-
 # Each takes the context before scaling, and as in transformers ignores options that it does not know.
 SCALINGS: dict[str, Callable[[Rope, Fields, int], Rope]] = {
-    "default": _unscaled,
-    "dynamic": _unscaled,  # it begins only beyond the context
-    "linear": _linear,
+    "default": lambda rope, *_: rope,
+    "dynamic": lambda rope, *_: rope,  # it begins only beyond the context
+    "linear": lambda rope, options, _: rope._replace(frequencies=rope.frequencies / options.number("factor")),
     "llama3": _llama3,
     "yarn": _yarn,
 }

@@ -1,19 +1,80 @@
-"""The engine's own copy of a tokenizer, with the id of its end token."""
+"""The engine's own copy of a tokenizer, and the end tokens that were saved with a model."""
 
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rollout.errors import RolloutError
-from rollout.models.hub import find_folder, read_json
+from rollout.models.config import Fields
+from rollout.models.hub import base_folder, cached_revisions, find_folder, read_json
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 
-def saved_tokenizer(folder: Path | None) -> "tuple[Tokenizer | None, int | None]":
-    if folder is None or not (folder / "tokenizer.json").exists():
+class SavedTokens(NamedTuple):
+    """What a model's folder says about its tokens."""
+
+    tokenizer: "Tokenizer | None" = None
+    tokenizer_eos: int | None = None
+    generation_eos: Any = None
+    vocab_size: Any = None  # as saved, so before any resizing; only read with the tokenizer
+
+
+def read_saved_tokens(folder: Path, tokenizer: bool, generation: bool) -> SavedTokens:
+    """Reads only the parts that are asked for. An adapter's folder falls back on its base model's."""
+    base = base_folder(folder)
+
+    def folder_with(file: str) -> Path:
+        return folder if (folder / file).exists() else base
+
+    saved = SavedTokens()
+    if tokenizer:
+        config = Fields(read_json(base / "config.json"))
+        size = config.section("text_config").get("vocab_size", config.get("vocab_size"))
+        saved = SavedTokens(*_read_tokenizer(folder_with("tokenizer.json")), vocab_size=size)
+    if generation:
+        file = "generation_config.json"
+        saved = saved._replace(generation_eos=read_json(folder_with(file) / file).get("eos_token_id"))
+    return saved
+
+
+def find_saved_tokens(config: Any, tokenizer: bool, generation: bool) -> SavedTokens:
+    """From where a config object was loaded. Raises `RolloutError` if that may be any of several that differ."""
+    name = getattr(config, "name_or_path", None)
+    if not name or not (tokenizer or generation):
+        return SavedTokens()
+    try:
+        folders = [find_folder(name, revision=revision) for revision in _revisions(config, name)]
+    except RolloutError as error:
+        warnings.warn(f"The model's saved tokenizer and generation config are not used: {error}", stacklevel=4)
+        return SavedTokens()
+    first, *others = (read_saved_tokens(folder, tokenizer, generation) for folder in folders)
+    if any(_contents(other) != _contents(first) for other in others):
+        needed = " and ".join(["tokenizer="] * tokenizer + ["eos_token_ids="] * generation)
+        raise RolloutError(
+            f"the model does not record which revision of {name} it is, and the cached ones differ in their tokenizer "
+            f"or end tokens ({', '.join(folder.name[:8] for folder in folders)}): pass {needed}"
+        )
+    return first
+
+
+def _revisions(config: Any, name: Any) -> list[str | None]:
+    """The commits that a config may be from. Newer transformers records none, but left it in the hub's cache."""
+    if hasattr(config, "_commit_hash") or not isinstance(name, str) or os.path.isdir(os.path.expanduser(name)):
+        return [getattr(config, "_commit_hash", None)]
+    if revisions := cached_revisions(name):
+        return [*revisions]
+    raise RolloutError(f"{name!r} is not a folder, and the hub's cache shows no revision of it: pass tokenizer=")
+
+
+def _contents(saved: SavedTokens) -> tuple[Any, ...]:
+    return saved.tokenizer and saved.tokenizer.to_str(), *saved[1:]
+
+
+def _read_tokenizer(folder: Path) -> "tuple[Tokenizer | None, int | None]":
+    if not (folder / "tokenizer.json").exists():
         return None, None
     from tokenizers import AddedToken, Tokenizer
 
@@ -33,7 +94,7 @@ def saved_tokenizer(folder: Path | None) -> "tuple[Tokenizer | None, int | None]
 def given_tokenizer(given: Any) -> "tuple[Tokenizer | None, int | None]":
     """From a hub id, a folder, a `tokenizers.Tokenizer`, or a fast tokenizer of transformers or PaddleNLP."""
     if isinstance(given, str | os.PathLike):
-        tokenizer, end = saved_tokenizer(find_folder(given))
+        tokenizer, end = _read_tokenizer(find_folder(given))
         if tokenizer is None:
             raise RolloutError(f"tokenizer {os.fspath(given)!r} has no tokenizer.json")
         return tokenizer, end

@@ -1,4 +1,4 @@
-"""The names that trainers give to a model's tensors, reduced to one plain name for each."""
+"""The names that trainers give to a model's tensors, reduced to one canonical name for each."""
 
 import re
 
@@ -23,16 +23,12 @@ _RENAMES = {
     **{old: new for family in FAMILIES.values() for old, new in family.renames.items()},
 }
 _RENAMED = re.compile("|".join(map(re.escape, _RENAMES)))
+# The engine computes rotary tables from the config, and runs no multi-token prediction layers.
 _ROTARY_BUFFER = r"rotary_emb\.(?:original_)?(?:inv_freq|cos_cached|sin_cached|cos_sin_table)$"
 _PREDICTION_LAYER = r"mtp_(?:block|emb_norm|hidden_norm|linear_proj)\."
-_UNUSED = re.compile(rf"(?:^|\.)(?:{_ROTARY_BUFFER}|{_PREDICTION_LAYER})")
+UNUSED = re.compile(rf"(?:^|\.)(?:{_ROTARY_BUFFER}|{_PREDICTION_LAYER})")
 
 
-def plain_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     name = _RENAMED.sub(lambda match: _RENAMES[match[0]], _WRAPPERS.sub("", name))
     return f"{name}.weight" if name.endswith("_proj") else name  # packed experts are bare parameters
-
-
-def is_unused(name: str) -> bool:
-    """True of rotary tables, which the engine computes from the config, and of multi-token prediction layers."""
-    return _UNUSED.search(name) is not None

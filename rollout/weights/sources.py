@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rollout.errors import RolloutError, WeightsError
+from rollout.models.hyperparameters import Hyperparameters, hyperparameters_of
 from rollout.models.live import LiveModel
-from rollout.models.traits import Traits, traits_of
 from rollout_kernels.frameworks import framework_of, view
-from rollout_kernels.frameworks.sharded import Sharded
-from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8
+from rollout_kernels.frameworks.views import FLOAT_BYTES, FP8, Sharded
 from rollout_kernels.interface.copies import Adapted, Scaled, parts_of
 from rollout_kernels.interface.layers import FP8_BLOCK
 
@@ -24,11 +23,15 @@ class Entry(NamedTuple):
     layout: str | None  # what its framework or its file's metadata implies
 
 
-class Named(NamedTuple):
-    """Not a list of pairs: making thousands of tuples at every update would set off full garbage collections."""
+class NamedTensors(NamedTuple):
+    """Two lists, not one of pairs: thousands of new tuples at every update would set off full garbage collections."""
 
     names: list[str]
     tensors: list[Any]
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(isinstance(part, Sharded) for tensor in self.tensors for part in parts_of(tensor))
 
 
 def is_model(source: Any) -> bool:
@@ -47,16 +50,16 @@ def reading(what: str) -> Iterator[None]:
         raise WeightsError(f"cannot take {what}: {error}") from error
 
 
-def model_traits(source: Any) -> Traits:
-    """Empty for any source but a live model."""
+def model_traits(source: Any) -> Hyperparameters:
+    """The hyperparameters of a live model. Any other source shows none."""
     if not is_model(source):
         return {}
     with reading("the model"):
         live = LiveModel(source)
-        return {"blank_token": live.blank_token()} if live.stated is None else traits_of(live.config())
+        return {"blank_token": live.blank_token()} if live.config_object is None else hyperparameters_of(live.config())
 
 
-def held_tensors(source: Any) -> Named | None:
+def held_tensors(source: Any) -> NamedTensors | None:
     """The names and tensors of a source that holds them all at once. None for a stream."""
     framework = framework_of(source)
     if framework and framework.is_model(source):
@@ -67,7 +70,7 @@ def held_tensors(source: Any) -> Named | None:
     if isinstance(source, Mapping):
         source = source.items()
     if isinstance(source, ItemsView | list | tuple):
-        return with_scales(Named([as_pair(item)[0] for item in source], [tensor for _, tensor in source]))
+        return with_scales(NamedTensors([as_pair(item)[0] for item in source], [tensor for _, tensor in source]))
     if not isinstance(source, Iterable) or hasattr(source, "shape"):
         raise WeightsError(
             "weights must be a model, a state dict, (name, tensor) pairs, or the path of safetensors files, "
@@ -76,7 +79,7 @@ def held_tensors(source: Any) -> Named | None:
     return None
 
 
-def with_scales(source: Named) -> Named:
+def with_scales(source: NamedTensors) -> NamedTensors:
     """Each FP8 tensor and its scales become one `Scaled`."""
     scales = {name: tensor for name, tensor in zip(*source, strict=True) if name.endswith(SCALES_SUFFIX)}
     if not scales:
@@ -84,11 +87,7 @@ def with_scales(source: Named) -> Named:
     paired = {name + SCALES_SUFFIX for name in source.names} & scales.keys()
     kept = [(name, tensor) for name, tensor in zip(*source, strict=True) if name not in paired]
     tensors = [Scaled(t, scales[name + SCALES_SUFFIX]) if name + SCALES_SUFFIX in paired else t for name, t in kept]
-    return Named([name for name, _ in kept], tensors)
-
-
-def is_sharded(source: Named) -> bool:
-    return any(isinstance(part, Sharded) for tensor in source.tensors for part in parts_of(tensor))
+    return NamedTensors([name for name, _ in kept], tensors)
 
 
 @contextmanager
@@ -136,14 +135,10 @@ def describe(name: str, tensor: Any) -> Entry:
 
 
 def scaled_entry(values: Entry, scales: Entry) -> Entry:
-    """That of their product."""
+    """The entry of an FP8 tensor times its scales."""
     blocks = (*values.shape[:-2], *(-(-size // FP8_BLOCK) for size in values.shape[-2:]))
-    if (
-        values.dtype != FP8
-        or len(blocks) < 2
-        or scales.shape != blocks
-        or scales.dtype not in FLOAT_BYTES.keys() - {FP8}
-    ):
+    are_floats = scales.dtype in FLOAT_BYTES and scales.dtype != FP8
+    if values.dtype != FP8 or len(blocks) < 2 or scales.shape != blocks or not are_floats:
         raise WeightsError(
             f"{values.name} is {values.dtype} {list(values.shape)} with {scales.dtype} scales {list(scales.shape)}, "
             f"not {FP8} with a float for each block of {FP8_BLOCK} by {FP8_BLOCK}"
@@ -162,18 +157,3 @@ def check_factors(base: Entry, left: Entry, right: Entry) -> None:
         raise WeightsError(
             f"the adapter of {base.name} is {left.dtype} and {right.dtype}, not all bfloat16, float16 or float32"
         )
-
-
-def signature(tensors: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
-    """Equal for tensors with equal entries, and several times quicker to get than those."""
-    for tensor in tensors:
-        if isinstance(tensor, Adapted | Scaled):
-            yield tuple(signature(parts_of(tensor)))
-        else:
-            yield type(tensor), getattr(tensor, "dtype", None), getattr(tensor, "shape", None)
-
-
-def same_memory(first: Any, second: Any) -> bool:
-    if len(parts_of(first)) > 1 or len(parts_of(second)) > 1:
-        return False
-    return view(first)._replace(owner=None) == view(second)._replace(owner=None)

@@ -54,7 +54,7 @@ class Target(NamedTuple):
 
 
 def targets_of(model: Decoder) -> dict[str, Target]:
-    """By plain name. A fused weight can be given whole or part by part, and experts one by one or in a stack."""
+    """Keyed by canonical name. A fused weight can be given whole or in parts, and experts one by one or stacked."""
     targets: dict[str, Target] = {}
     for weight, shard_spec in model.shard_specs.items():
         *path, module, kind = weight.name.split(".")
@@ -87,18 +87,18 @@ def _alias_target(alias: Alias, targets: dict[str, Target]) -> Target:
 
 
 def _runs(shard_spec: ShardSpec, modules: Sequence[str], groups: int) -> tuple[RowRun, ...]:
-    """The held rows of a tensor in which `modules` take turns, `groups` times."""
+    """This rank's rows of a tensor in which `modules` take turns, `groups` times."""
     starts = dict(
-        zip(shard_spec.rows, accumulate((held.size for held in shard_spec.rows.values()), initial=0), strict=False)
+        zip(shard_spec.rows, accumulate((local.size for local in shard_spec.rows.values()), initial=0), strict=False)
     )
     runs: list[RowRun] = []
     turn_start = 0
     for group, module in product(range(groups), modules):
-        held = shard_spec.rows[module]
-        turn = held.total // groups
-        first, end = max(held.first, group * turn), min(held.end, (group + 1) * turn)
+        local = shard_spec.rows[module]
+        turn = local.total // groups
+        first, end = max(local.first, group * turn), min(local.end, (group + 1) * turn)
         if first < end:
-            runs.append(RowRun(turn_start + first - group * turn, end - first, starts[module] + first - held.first))
+            runs.append(RowRun(turn_start + first - group * turn, end - first, starts[module] + first - local.first))
         turn_start += turn
     in_place = all(run.source_row == run.target_row and run.target_row % FP8_BLOCK == 0 for run in runs)
     if in_place and sum(run.length for run in runs) == turn_start:
@@ -109,18 +109,18 @@ def _runs(shard_spec: ShardSpec, modules: Sequence[str], groups: int) -> tuple[R
 def _expert_targets(name: str, one: Target, experts: ShardRange) -> Iterator[tuple[str, Target]]:
     """From the target of one expert's matrix: each expert's, by its global id, and then the stack's."""
     rows = one.weight.shape[0] // experts.size
-    held_parts: list[str] = []
+    local_parts: list[str] = []
     for expert in range(experts.total):
         numbered, *parts = (part.replace(".experts.", f".experts.{expert}.") for part in (name, *one.parts))
         matrices: tuple[Matrix, ...] = ()
         if experts.first <= expert < experts.end:
             matrices = (Matrix(None, (expert - experts.first) * rows),)
-            held_parts += parts
+            local_parts += parts
         yield numbered, one._replace(parts=tuple(parts), matrices=matrices)
 
     def stack(count: int, first: int) -> Target:
         matrices = tuple(Matrix(first + place, place * rows) for place in range(experts.size))
-        return one._replace(shape=(count, *one.shape), parts=tuple(held_parts), matrices=matrices)
+        return one._replace(shape=(count, *one.shape), parts=tuple(local_parts), matrices=matrices)
 
     local = stack(experts.size, 0) if experts.size < experts.total else None
     yield name, stack(experts.total, experts.first)._replace(local=local)

@@ -1,154 +1,98 @@
 """Runs an update: checks as much of the source as can be seen ahead, then has the backend copy it."""
 
-import functools
-import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rollout.errors import WeightsError
 from rollout.inputs.limits import LARGEST_SIZE
 from rollout.inputs.validation import listed
 from rollout.models.decoder import Decoder
-from rollout.models.traits import check_traits, traits_of
+from rollout.models.hyperparameters import check_hyperparameters, hyperparameters_of
 from rollout.weights.checkpoint import checkpoint_traits, open_checkpoint
-from rollout.weights.planner import Planner
-from rollout.weights.sources import (
-    Entry,
-    Named,
-    as_pair,
-    describe,
-    gathering,
-    held_tensors,
-    is_sharded,
-    model_traits,
-    same_memory,
-    signature,
-)
-from rollout.weights.stored import Stored
+from rollout.weights.planner import CachedPlan, Planner
+from rollout.weights.safetensors_file import SavedTensor
+from rollout.weights.sources import Entry, NamedTensors, as_pair, describe, gathering, held_tensors, model_traits
 from rollout.weights.targets import targets_of
 from rollout.weights.transfer import Receiver
 from rollout_kernels.interface.backend import Backend
 from rollout_kernels.interface.copies import Copy
 
 
-class Plan(NamedTuple):
-    """For a source that holds all its tensors. It refers to them by position, and so keeps none alive."""
-
-    options: Any
-    names: list[str]
-    signature: list[tuple[Any, ...]]
-    used: list[int]  # those that this rank copies from
-    copies: list[Copy]
-    writes: list[Copy]  # `copies` without the one that verifies
-    tied: list[int]  # the two of `used` that must be equal, or none
-
-    def fits(self, source: Named, options: Any) -> bool:
-        same_names = (options, source.names) == (self.options, self.names)
-        return same_names and all(map(operator.eq, signature(source.tensors), self.signature))
-
-
 class WeightUpdater:
     def __init__(self, model: Decoder, backend: Backend) -> None:
         self._targets = targets_of(model)
-        self._traits = traits_of(model.config)
+        self._hyperparameters = hyperparameters_of(model.config)
         layers = model.config.layers
         self._unused = tuple(f"*layers.{layers + extra}.*" for extra in range(model.config.prediction_layers))
         self._backend = backend
-        self._plan: Plan | None = None  # a trainer sends the same names and shapes at every step
+        self._plan: CachedPlan | None = None  # a trainer sends the same names and shapes at every step
 
     def update(
         self, source: Any, *, partial: bool, layout: str | None, ignore: Sequence[str], before_write: Callable[[], None]
     ) -> None:
         """Calls `before_write` before the first write, and maybe before others. Until then nothing is touched."""
         patterns = [ignore] if isinstance(ignore, str) else listed("ignore", ignore, WeightsError, LARGEST_SIZE)
-        options = (partial, layout, (*self._unused, *patterns))
-        planner = Planner(self._targets, *options)
-        if isinstance(source, str | os.PathLike):
-            self._from_files(Path(source).expanduser(), options, planner, before_write)
-        elif isinstance(source, Receiver):
-            self._from_sender(source, options, planner, before_write)
-        elif (named := held_tensors(source)) is None:
-            self._from_stream(source, planner, before_write)
-        else:
-            check_traits(self._traits, model_traits(source))
-            copy_from = self._from_shards if is_sharded(named) else self._from_memory
-            copy_from(named, options, planner, before_write)
+        planner = Planner(self._targets, partial, layout, (*self._unused, *patterns))
+        tensors: Iterable[tuple[Entry, Any]]
+        with ExitStack() as stack:
+            if isinstance(source, str | os.PathLike):
+                path = Path(source).expanduser()
+                tensors = [(saved.entry, saved) for saved in open_checkpoint(path)]
+                check_hyperparameters(self._hyperparameters, checkpoint_traits(path))
+                planner.plan([entry for entry, _ in tensors if planner.wants(entry.name)])
+            elif isinstance(source, Receiver):
+                delivery = stack.enter_context(source.accept())
+                check_hyperparameters(self._hyperparameters, delivery.model or {})
+                if delivery.outline is not None:
+                    planner.plan([entry for entry in delivery.outline if planner.wants(entry.name)])
+                tensors = delivery.offers()
+            elif (named := held_tensors(source)) is None:
+                tensors = _streamed(source, planner)
+            else:
+                check_hyperparameters(self._hyperparameters, model_traits(source))
+                if not named.is_sharded:
+                    self._copy_at_once(named, planner, before_write)
+                    return
+                wanted = [pair for pair in zip(*named, strict=True) if planner.wants(pair[0])]
+                planner.plan(outline := [describe(*pair) for pair in wanted])
+                before_write()  # the ranks of an engine agree to go on here, before any waits in a gather
+                gathered = stack.enter_context(gathering(tensor for _, tensor in wanted))
+                # Even those that this rank has no use for: other ranks need its part of them.
+                tensors = ((entry, next(gathered)) for entry in outline)
+            self._copy_one_by_one(tensors, planner, before_write)
 
-    def _from_memory(self, source: Named, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
-        if self._plan is None or not self._plan.fits(source, options):
-            self._plan = _plan(source, options, planner)
-        plan = self._plan
-        used = Named([source.names[index] for index in plan.used], [source.tensors[index] for index in plan.used])
+    def _copy_at_once(self, source: NamedTensors, planner: Planner, before_write: Callable[[], None]) -> None:
+        if self._plan is None or not self._plan.fits(source, planner.options):
+            self._plan = CachedPlan(source, planner)
+        tensors = [source.tensors[index] for index in self._plan.used]
         try:
-            shared = plan.tied and same_memory(*(used.tensors[index] for index in plan.tied))
+            copies = self._plan.copies_for(tensors)
             before_write()
-            self._write(used, plan.writes if shared else plan.copies)
+            self._write(self._plan.used_names, tensors, copies)
         except TypeError:
-            for pair in zip(*used, strict=True):  # one has lost its memory since the plan was made: name it
+            for pair in zip(self._plan.used_names, tensors, strict=True):  # name the one that has lost its memory
                 describe(*pair)
             raise
 
-    def _from_files(self, path: Path, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
-        held = open_checkpoint(path)
-        check_traits(self._traits, checkpoint_traits(path))
-        tensors = [stored for stored in held if planner.wants(stored.entry.name)]
-        self._check_ahead([stored.entry for stored in tensors], options, planner)
-        before_write()
-        for stored in tensors:
-            if copies := planner.copies(stored.entry, 0):
-                self._write(*_read_needed(stored, copies))
-
-    def _from_stream(self, stream: Iterable[Any], planner: Planner, before_write: Callable[[], None]) -> None:
-        for pair in map(as_pair, stream):
-            if planner.wants(pair[0]):
-                self._take(describe(*pair), functools.partial(operator.getitem, pair, 1), planner, before_write)
-            del pair  # the stream may need its memory for the next one
+    def _copy_one_by_one(
+        self, tensors: Iterable[tuple[Entry, Any]], planner: Planner, before_write: Callable[[], None]
+    ) -> None:
+        for entry, tensor in tensors:
+            if planner.wants(entry.name) and (copies := planner.copies(entry, 0)):
+                tensor, copies = _fetch(tensor, copies)
+                before_write()
+                self._write([entry.name], [tensor], copies)
+            del tensor  # the source may need its memory for the next one
         planner.finish()
 
-    def _from_shards(self, source: Named, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
-        wanted = [pair for pair in zip(*source, strict=True) if planner.wants(pair[0])]
-        outline = [describe(*pair) for pair in wanted]
-        self._check_ahead(outline, options, planner)
-        before_write()  # the ranks of an engine agree to go on here, before any waits in a gather
-        with gathering(tensor for _, tensor in wanted) as tensors:
-            for entry in outline:  # even one that this rank has no use for: other ranks need its part
-                self._write(Named([entry.name], [next(tensors)]), planner.copies(entry, 0))
-
-    def _from_sender(self, source: Receiver, options: Any, planner: Planner, before_write: Callable[[], None]) -> None:
-        with source.accept() as delivery:
-            check_traits(self._traits, delivery.model or {})
-            if delivery.outline is not None:
-                self._check_ahead(delivery.outline, options, planner)
-            for entry, fetch in delivery.offers():
-                if planner.wants(entry.name):
-                    self._take(entry, fetch, planner, before_write)
-            planner.finish()
-
-    def _check_ahead(self, outline: Iterable[Entry], options: Any, planner: Planner) -> None:
-        """For tensors that will come one at a time: a trial run without them, and a look ahead for `planner`."""
-        trial = Planner(self._targets, *options)
-        entries = [entry for entry in outline if trial.wants(entry.name)]
-        for entry in entries:
-            trial.observe(entry)
-            planner.observe(entry)
-        for entry in entries:
-            trial.copies(entry, 0)
-        trial.finish()
-
-    def _take(self, entry: Entry, fetch: Callable[[], Any], planner: Planner, before_write: Callable[[], None]) -> None:
-        planner.observe(entry)
-        if copies := planner.copies(entry, 0):
-            source = Named([entry.name], [fetch()])
-            before_write()
-            self._write(source, copies)
-
-    def _write(self, source: Named, copies: Sequence[Copy]) -> None:
-        failed = self._backend.write_weights(source.tensors, copies) if copies else []
+    def _write(self, names: list[str], tensors: list[Any], copies: Sequence[Copy]) -> None:
+        failed = self._backend.write_weights(tensors, copies) if copies else []
         if failed:
             first = min(failed, key=lambda copy: copy.verify)  # NaN also fails to verify, and is the cause
-            name = source.names[first.source]
+            name = names[first.source]
             if first.verify:
                 raise WeightsError(
                     f"{name} conflicts with the tensor it is tied to: tie_word_embeddings is set in the config, "
@@ -157,28 +101,19 @@ class WeightUpdater:
             raise WeightsError(f"{name} has values that are not finite in the engine's dtype")
 
 
-def _read_needed(stored: Stored, copies: list[Copy]) -> tuple[Named, list[Copy]]:
-    """Of a stack, only this rank's experts are read."""
-    held = [copy.source_matrix for copy in copies if copy.source_matrix is not None]
-    if not held:
-        return Named([stored.entry.name], [stored.read()]), copies
-    renumbered = [copy._replace(source_matrix=matrix - held[0]) for copy, matrix in zip(copies, held, strict=True)]
-    return Named([stored.entry.name], [stored.read(slice(held[0], held[-1] + 1))]), renumbered
+def _streamed(stream: Iterable[Any], planner: Planner) -> Iterator[tuple[Entry, Any]]:
+    for name, tensor in map(as_pair, stream):
+        if planner.wants(name):  # an ignored value need not be a tensor
+            yield describe(name, tensor), tensor
+        del tensor
 
 
-def _plan(source: Named, options: Any, planner: Planner) -> Plan:
-    pairs = zip(*source, strict=True)
-    entries = {index: describe(*pair) for index, pair in enumerate(pairs) if planner.wants(pair[0])}
-    for entry in entries.values():
-        planner.observe(entry)
-    used: list[int] = []
-    copies: list[Copy] = []
-    for index, entry in entries.items():
-        if own := planner.copies(entry, len(used)):
-            used.append(index)
-            copies += own
-    planner.finish()
-    verified = [copy.target for copy in copies if copy.verify]
-    tied = [copy.source for copy in copies if copy.target in verified]
-    writes = [copy for copy in copies if not copy.verify]
-    return Plan(options, source.names, list(signature(source.tensors)), used, copies, writes, tied)
+def _fetch(tensor: Any, copies: list[Copy]) -> tuple[Any, list[Copy]]:
+    """Reads a saved tensor, of a stack only this rank's experts, or calls the function that receives a sent one."""
+    if not isinstance(tensor, SavedTensor):
+        return tensor() if callable(tensor) else tensor, copies
+    local = [copy.source_matrix for copy in copies if copy.source_matrix is not None]
+    if not local:
+        return tensor.read(), copies
+    renumbered = [copy._replace(source_matrix=matrix - local[0]) for copy, matrix in zip(copies, local, strict=True)]
+    return tensor.read(slice(local[0], local[-1] + 1)), renumbered

@@ -16,8 +16,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from transformers import AutoModelForSequenceClassification, GPT2Config, GPT2LMHeadModel
 
 from rollout import RolloutEngine, RolloutError, WeightsError, receive_weights, send_weights
+from rollout.models.hyperparameters import check_hyperparameters, hyperparameters_of
 from rollout.models.origin import read_model
-from rollout.models.traits import check_traits, traits_of
 
 paddle = pytest.importorskip("paddle")
 
@@ -305,7 +305,7 @@ def test_a_pipeline_of_one_stage_is_a_source_like_any_other(monkeypatch):
 
 @pytest.mark.parametrize("value", [None, "x", [[1], []], {"a": 1}, 10**400, [1.0]])
 def test_nonsense_from_a_sender_is_a_difference(value):
-    ours = traits_of(read_model(MOE_FAMILIES["deepseek_v3"]).config) | {"blank_token": 3, "tied": True}
+    ours = hyperparameters_of(read_model(MOE_FAMILIES["deepseek_v3"]).config) | {"blank_token": 3, "tied": True}
     for name in ours:
         with pytest.raises(WeightsError, match="logprobs would differ"):
-            check_traits(ours, {name: value, "saved": True})
+            check_hyperparameters(ours, {name: value, "saved": True})

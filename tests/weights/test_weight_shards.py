@@ -13,7 +13,7 @@ from tiny import FAMILIES, MOE_FAMILIES, tiny_model
 from rollout import RolloutError, WeightsError
 from rollout.models.decoder import Decoder
 from rollout.models.registry import parse_config
-from rollout.weights import updater
+from rollout.weights import planner, updater
 from rollout_kernels.interface.ranks import Ranks, Shard
 
 SPREADS = [(2, 1), (4, 1), (1, 4), (2, 4), (4, 2)]  # tensor ranks, expert ranks
@@ -197,5 +197,5 @@ def test_only_this_ranks_part_of_a_stack_is_read_from_a_file(tmp_path):
 def test_a_repeated_update_plans_nothing(monkeypatch):
     first, second = (per_expert(arrays(model_of("qwen3_moe", seed))) for seed in (1, 0))
     rank, fresh = third_of_four().update(first), third_of_four().update(second)
-    monkeypatch.delattr(updater, "describe")
+    monkeypatch.delattr(planner, "describe")
     assert_same_weights(rank.update(second), fresh)

@@ -255,6 +255,12 @@ def test_a_tied_head_that_differs_from_the_embedding_raises(tmp_path):
         assert_fails_midway(TIED, source, "lm_head and embed_tokens differ")
 
 
+def test_tied_arrays_that_are_copied_to_be_read_are_still_compared():
+    state = arrays(model_of(TIED))
+    state[HEAD][-1, -1] += 0.5
+    assert_fails_midway(TIED, {name: array[::-1] for name, array in state.items()}, "lm_head and embed_tokens differ")
+
+
 def test_a_repeated_update_is_checked_again():
     model = tiny_model(TIED)
     engine = new_engine(model)

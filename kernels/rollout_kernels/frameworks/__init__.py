@@ -61,7 +61,7 @@ def framework_of(value: Any) -> Framework | None:
 
 
 def imported_frameworks() -> list[Framework]:
-    """Those that the process has imported. Under Paddle's proxy `torch` is not one."""
+    """The frameworks that the process has imported. Under Paddle's proxy `torch` is not one."""
     modules = (sys.modules.get(name) for name in NAMES)
     tensor_types = (getattr(module, "Tensor", None) for module in modules)
     packages = {cls.__module__.partition(".")[0] for cls in tensor_types if cls}

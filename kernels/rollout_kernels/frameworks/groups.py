@@ -35,7 +35,7 @@ class ProcessGroup(Protocol):
         """A new group of this rank's run of `size`, if it can be made. Collective, with one random 24-bit `nonce`."""
 
     def sum(self, values: np.ndarray, timeout: float) -> np.ndarray:
-        """Over the ranks. May overwrite `values`. Raises `ConnectionError` or `TimeoutError` if a rank is gone."""
+        """All-reduce. May overwrite `values`. Raises `ConnectionError` or `TimeoutError` if a rank is gone."""
 
     def destroy(self) -> None:
         """Only for a group that `split` made."""

@@ -28,7 +28,7 @@ class _Managed(ctypes.Structure):
 
 
 def lend(address: int, shape: tuple[int, ...], dtype: str, device: Device) -> Any:
-    """Contiguous. The capsule must be consumed; dropping the tensor then frees this description and nothing else."""
+    """A contiguous tensor's capsule. It must be consumed; dropping the tensor then frees only this description."""
     memory = _libc.malloc(ctypes.sizeof(_Managed))
     managed = _Managed.from_address(memory)
     stride = 1

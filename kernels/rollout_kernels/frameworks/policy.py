@@ -21,7 +21,7 @@ class Policy(NamedTuple):
 
 
 def children_of(module: Any) -> Mapping[str, Any]:
-    """Its own, though a wrapper passes attributes through."""
+    """A module's own children, though a wrapper passes attributes through."""
     attributes = vars(module)
     return attributes.get("_modules") or attributes.get("_sub_layers") or {}
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +38,14 @@ class TensorView(NamedTuple):
         dtype = numpy_dtype(self.dtype)
         memory = memoryview((ctypes.c_char * self.extent).from_address(self.address))
         return np.ndarray(self.shape, dtype, memory, strides=[stride * dtype.itemsize for stride in self.strides])
+
+
+class Sharded(NamedTuple):
+    """A trainer's tensor of which this rank holds a part."""
+
+    shape: tuple[int, ...]  # of the whole
+    local: Any  # a plain tensor, which shows the dtype and the device
+    gather: Callable[[], Any]  # collective: returns the whole, and leaves the trainer's tensor as it is
 
 
 class DLTensor(ctypes.Structure):

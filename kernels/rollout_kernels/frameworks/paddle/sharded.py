@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from rollout_kernels.frameworks.sharded import Sharded
+from rollout_kernels.frameworks.views import Sharded
 from rollout_kernels.interface.copies import Adapted, parts_of
 
 _GATES_AND_UPS = ("gate_up_proj", "gate_up_fused_proj", "up_gate_proj")

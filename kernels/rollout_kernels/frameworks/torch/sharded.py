@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rollout_kernels.frameworks.sharded import Sharded
+from rollout_kernels.frameworks.views import Sharded
 from rollout_kernels.interface.copies import Adapted, parts_of
 
 _FSDP1 = "FSDP1 (FullyShardedDataParallel)"

@@ -8,16 +8,16 @@ import numpy as np
 from rollout.errors import WeightsError
 from rollout.models.config import ModelConfig
 
-Traits = Mapping[str, Any]
+Hyperparameters = Mapping[str, Any]
 
 _LAST_BITS = 1e-5  # libraries and processors round differently in float32
 _HALF_PRECISION = 2**-8, 2**-24  # bfloat16's relative error, and float16's smallest step
 _FREQUENCIES = "rotary frequencies (inv_freq, from rope_theta and rope scaling)"
 
 
-def traits_of(config: ModelConfig) -> dict[str, Any]:
+def hyperparameters_of(config: ModelConfig) -> dict[str, Any]:
     rotary, scales = config.rotary, config.scales
-    traits = {
+    values = {
         "blank_token": config.blank_token,
         "tied": config.tied_embeddings,
         "vocab_size": config.vocab_size,
@@ -35,23 +35,16 @@ def traits_of(config: ModelConfig) -> dict[str, Any]:
         "logits_scaling": 1 / scales.logits,
     }
     if moe := config.moe:
-        traits |= {"num_experts_per_tok": moe.top_k, "norm_topk_prob": moe.normalize}
-        traits |= {"n_group": moe.groups, "topk_group": moe.top_groups, "routed_scaling_factor": moe.scale}
-    for part, values in ("latent attention's", config.mla), ("vision", config.vision):
-        for name, value in values._asdict().items() if values else ():
-            traits[f"{part} {name}"] = np.asarray(value).tolist()
-    return traits
+        values |= {"num_experts_per_tok": moe.top_k, "norm_topk_prob": moe.normalize}
+        values |= {"n_group": moe.groups, "topk_group": moe.top_groups, "routed_scaling_factor": moe.scale}
+    for part, section in ("latent attention's", config.mla), ("vision", config.vision):
+        for name, value in section._asdict().items() if section else ():
+            values[f"{part} {name}"] = np.asarray(value).tolist()
+    return values
 
 
-def saved_traits(config: ModelConfig) -> Traits:
-    """Of a checkpoint. Its config.json shows no padding_idx, and its tensors show the vocabulary."""
-    traits = traits_of(config)
-    del traits["blank_token"], traits["vocab_size"]
-    return traits | {"saved": True}
-
-
-def check_traits(ours: Traits, theirs: Traits) -> None:
-    """Compares those that the source shows."""
+def check_hyperparameters(ours: Hyperparameters, theirs: Hyperparameters) -> None:
+    """Raises `WeightsError` if one that the source of weights shows, in `theirs`, differs from the engine's."""
     saved = theirs.get("saved")
     source = "the checkpoint" if saved else "the model"
     advice = (
@@ -70,7 +63,7 @@ def check_traits(ours: Traits, theirs: Traits) -> None:
 
 
 def agree(ours: Any, theirs: Any, relative: float = _LAST_BITS, absolute: float = 0) -> bool:
-    """`theirs` may be any JSON value, from another process."""
+    """Whether two values are equal but for rounding. `theirs` may be any JSON value, from another process."""
     if not isinstance(ours, float | list):
         return bool(ours == theirs)
     try:

@@ -6,9 +6,9 @@ from typing import Any
 
 from rollout.errors import WeightsError
 from rollout.models.config import Fields
-from rollout.weights.names import EMBEDDING, HEAD, plain_name
+from rollout.weights.names import EMBEDDING, HEAD, canonical_name
+from rollout.weights.safetensors_file import SavedTensor
 from rollout.weights.sources import check_factors, describe
-from rollout.weights.stored import Stored
 from rollout_kernels.interface.copies import Adapted, Scaled
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
@@ -31,32 +31,32 @@ def check_adapter(config: Mapping[str, Any]) -> None:
         raise WeightsError(f"the saved adapter has {name}={config.get(name)!r:.80}, which is not read: {_ADVICE}")
 
 
-def with_adapter(base: list[Stored], adapter: list[Stored], config: Mapping[str, Any]) -> list[Stored]:
-    tensors = {plain_name(stored.entry.name): stored for stored in base}
+def with_adapter(base: list[SavedTensor], adapter: list[SavedTensor], config: Mapping[str, Any]) -> list[SavedTensor]:
+    tensors = {canonical_name(saved.entry.name): saved for saved in base}
     before = dict(tensors)
-    factors: dict[tuple[str, bool], dict[str, Stored]] = {}
-    for stored in adapter:
-        if match := _FACTOR.fullmatch(stored.entry.name):
-            factors.setdefault((match[1], bool(match[2])), {})[match[3]] = stored
+    factors: dict[tuple[str, bool], dict[str, SavedTensor]] = {}
+    for saved in adapter:
+        if match := _FACTOR.fullmatch(saved.entry.name):
+            factors.setdefault((match[1], bool(match[2])), {})[match[3]] = saved
         else:  # a trained copy, a bias or a resized embedding
-            name = stored.entry.name.replace(".base_layer.", ".")
-            tensors[plain_name(name)] = stored.named(name)
+            name = saved.entry.name.replace(".base_layer.", ".")
+            tensors[canonical_name(name)] = saved.named(name)
     if not factors:
         raise WeightsError("the saved adapter has no LoRA factors")
-    touched = {plain_name(f"{module}.weight") for module, _ in factors}
-    touched |= {name for name, stored in tensors.items() if stored is not before.get(name)}
+    touched = {canonical_name(f"{module}.weight") for module, _ in factors}
+    touched |= {name for name, saved in tensors.items() if saved is not before.get(name)}
     if touched & {EMBEDDING, HEAD}:  # a tied pair is saved once, and the adapter parts it
         for name, other in (EMBEDDING, HEAD), (HEAD, EMBEDDING):
             if name not in tensors and other in before:
                 tensors[name] = before[other].named(name)
     for (module, is_embedding), pair in factors.items():
-        name = plain_name(f"{module}.weight")
+        name = canonical_name(f"{module}.weight")
         weight = tensors.get(name)
         if weight is None or len(pair) < 2 or isinstance(weight.data, Scaled) or weight.entry.layout == "paddle":
             raise WeightsError(f"the saved adapter of {module} lacks a factor or a plain PyTorch matrix: {_ADVICE}")
         left, right = (pair["A"].read().T, pair["B"].read().T) if is_embedding else (pair["B"].read(), pair["A"].read())
         check_factors(weight.entry, describe(module, left), describe(module, right))
-        tensors[name] = Stored(weight.entry, Adapted(weight, left, right, _scale(config, module, len(right))))
+        tensors[name] = SavedTensor(weight.entry, Adapted(weight, left, right, _scale(config, module, len(right))))
     return list(tensors.values())
 
 

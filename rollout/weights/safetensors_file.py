@@ -15,16 +15,16 @@ _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float
 _LAYOUTS = {"pt": "torch", "np": "paddle", "pd": "paddle"}  # by the `format` in a file's metadata
 
 
-class Stored(NamedTuple):
+class SavedTensor(NamedTuple):
     entry: Entry
-    # Bytes that are mapped and not read yet, the two `Stored` parts of an FP8 tensor, or a `Stored` with its adapter.
+    # Bytes that are mapped and not read yet, or else `SavedTensor` parts: an FP8 tensor's, or one with its adapter.
     data: np.ndarray | Scaled | Adapted
 
-    def named(self, name: str) -> "Stored":
+    def named(self, name: str) -> "SavedTensor":
         return self._replace(entry=self.entry._replace(name=name))
 
     def read(self, matrices: slice = slice(None)) -> Any:
-        """The whole tensor, or only those of a stack."""
+        """The whole tensor, or only these matrices of a stack."""
         if isinstance(self.data, Adapted):
             return self.data._replace(base=self.data.base.read())
         if isinstance(self.data, Scaled):
@@ -32,8 +32,8 @@ class Stored(NamedTuple):
         return self.data.view(numpy_dtype(self.entry.dtype)).reshape(self.entry.shape or 1)[matrices]
 
 
-def open_file(path: Path) -> list[Stored]:
-    """The library checks the file. It is mapped here, because the library cannot give FP8 to NumPy."""
+def open_file(path: Path) -> list[SavedTensor]:
+    """safetensors checks the file. It is mapped here, because that library cannot give FP8 to NumPy."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -46,7 +46,7 @@ def open_file(path: Path) -> list[Stored]:
     dtypes = _DTYPES | {"U16": "bfloat16"} if layout == "paddle" else _DTYPES
     start = 8 + int.from_bytes(content[:8], "little")
     return [
-        Stored(
+        SavedTensor(
             Entry(name, tuple(header["shape"]), dtypes.get(header["dtype"], header["dtype"]), layout),
             content[start:][slice(*header["data_offsets"])],
         )
