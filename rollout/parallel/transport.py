@@ -32,6 +32,7 @@ LINGER_MS = 1000  # for messages under way when their sender closes
 WEIGHTS, PREFILL = b"rollout weights", b"rollout prefill"  # requests for a turn, which say what it is for
 DONE, Done = "done", Literal["done"]  # a server's confirmation, and its type
 _PROBE = b""
+_ENCODER = json.JSONEncoder(default=msgspec.structs.asdict)  # msgspec's own turns NaN and infinity into null
 _LOCAL = re.compile(r"ipc://.+|tcp://(?:localhost|127(?:\.\d{1,3}){3}|\[::1\]):\d+")
 
 Key = str | bytes | None
@@ -132,7 +133,8 @@ class Connection:
 
     def receive(self, kind: Any = Any) -> Any:
         """The peer's next message, which must be of that type."""
-        return self._decode(self._retry(self.timeout, self._try_to_receive), kind)
+        message = self._decode(self._retry(self.timeout, self._try_to_receive))
+        return message if kind is Any else self.validate(message, kind)
 
     listen = receive  # as `Peer` calls it
 
@@ -159,6 +161,12 @@ class Connection:
     def report(self, error: BaseException) -> None:
         """Have the peer raise too."""
         self.send_last({"error": type(error).__name__, "message": str(error)})
+
+    def validate(self, message: Any, kind: Any) -> Any:
+        try:
+            return msgspec.convert(message, kind)
+        except msgspec.ValidationError as error:
+            raise self.malformed(f"a malformed message, {message!r:.80}: {error!s:.200}") from error
 
     def malformed(self, what: str) -> PeerError:
         return PeerError(f"{self.peer} sent {what}")
@@ -211,7 +219,7 @@ class Connection:
             return error.errno == zmq.EAGAIN
         return True
 
-    def _decode(self, frame: bytes, kind: Any = Any) -> Any:
+    def _decode(self, frame: bytes) -> Any:
         try:
             message = json.loads(frame)
         except (ValueError, RecursionError) as error:
@@ -220,10 +228,7 @@ class Connection:
             self._socket.linger = 0  # nobody is left to receive what is under way
             raised = WeightsError if message["error"] == WeightsError.__name__ else PeerError
             raise raised(f"{self.peer} raised {message['error']}: {message.get('message')}")
-        try:
-            return msgspec.convert(message, kind)
-        except msgspec.ValidationError as error:
-            raise self.malformed(f"a malformed message, {message!r:.80}: {error!s:.200}") from error
+        return message
 
     def _ended(self) -> PeerError:
         closed = self.stopped.is_set()
@@ -274,6 +279,9 @@ class Server(Connection):
         self._sockets.opened.append(self._authenticator.zap_socket)
         # With router_mandatory, sending to a client that is gone fails.
         self._socket = self._sockets.open(zmq.ROUTER, endpoint.address, endpoint.secret_key, router_mandatory=True)
+        self._poller = zmq.Poller()
+        for socket in self._socket, self._authenticator.zap_socket:
+            self._poller.register(socket, zmq.POLLIN)
 
     def accept(self, timeout: float) -> tuple[bytes, bytes]:
         """Give a turn to the client that has waited longest. Returns its identity and its purpose."""
@@ -302,9 +310,8 @@ class Server(Connection):
 
     def _next_frame(self, wait_ms: int) -> bytes | None:
         """The accepted client's next frame. Meanwhile other clients are authenticated and queued."""
-        handshakes = self._authenticator.zap_socket
-        ready, _, _ = zmq.select([handshakes, self._socket], [], [], wait_ms / 1000)
-        if handshakes in ready:
+        ready = dict(self._poller.poll(wait_ms))
+        if (handshakes := self._authenticator.zap_socket) in ready:
             with suppress(StopIteration):  # a coroutine, but one that never waits
                 self._authenticator.handle_zap_message(handshakes.recv_multipart()).send(None)
         if self._socket not in ready:
@@ -320,5 +327,4 @@ class Server(Connection):
 
 
 def _encode(message: Any) -> bytes:
-    """Not with msgspec's encoder, which turns NaN and infinity into null."""
-    return json.dumps(message, default=msgspec.structs.asdict).encode()
+    return _ENCODER.encode(message).encode()

@@ -114,7 +114,8 @@ class Delivery:
 
         Ends only if the sender says so. A sender that is lost raises.
         """
-        while (header := self._connection.request(NEXT, _TensorHeader | Literal["end"])) != END:
+        while (message := self._connection.request(NEXT)) != END:
+            header = self._connection.validate(message, _TensorHeader)
             match [Entry(*fields) for fields in header.parts], header.scale:
                 case [entry], _:
                     yield entry, partial(self._array, entry)
