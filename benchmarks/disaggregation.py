@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from rollout import RolloutEngine, Rollouts, SamplingParams
-from rollout_examples.benchmark import RECIPES, SHAPES, print_table, random_weights, read_workload, seconds
+from rollout_examples.benchmark import print_table, random_weights, seconds
+from rollout_examples.workloads import RECIPES, SHAPES, read_workload
 from rollout_kernels.frameworks import imported_frameworks
 
 # NCCL refuses two ranks on one card, unless it takes them for two hosts.

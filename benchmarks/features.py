@@ -11,7 +11,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import RolloutEngine, SamplingParams
-from rollout_examples.benchmark import SHAPES, make_workload, random_weights, seconds
+from rollout_examples.benchmark import random_weights, seconds
+from rollout_examples.workloads import SHAPES, make_workload
 
 
 class Bench:

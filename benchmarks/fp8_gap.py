@@ -8,7 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from rollout import RolloutEngine, Rollouts, SamplingParams
-from rollout_examples.benchmark import SHAPES, print_table
+from rollout_examples.benchmark import print_table
+from rollout_examples.workloads import SHAPES
 
 TOPICS = ("rain", "a violin", "the moon", "bread", "a glacier", "chess", "a compiler", "an owl")
 

@@ -16,7 +16,8 @@ from tokenizers import Tokenizer, models
 
 from rollout import RolloutEngine, Sample, SamplingParams
 from rollout.placement import Placement
-from rollout_examples.benchmark import random_weights, shape
+from rollout_examples.benchmark import random_weights
+from rollout_examples.workloads import shape
 from rollout_kernels.interface.backend import Limits, Memory
 from rollout_kernels.interface.batch import Batch, SamplerOutput
 
@@ -28,14 +29,18 @@ Work = Callable[[], Any]
 
 
 class IdleBackend:
-    exchange, memory, limits = None, Memory, Limits(request_slots=512, prefill_tokens=8192, lag=2, page_bytes=2**20)
+    exchange, memory, limits = (
+        None,
+        Memory,
+        Limits(request_slots=512, prefill_tokens=8192, token_budget=256, lag=2, page_bytes=2**20),
+    )
 
     def grow_cache(self, pages: int) -> int:
         return pages
 
-    def run(self, batch: Batch) -> Callable[[], SamplerOutput | None]:
-        zeros = np.zeros(len(batch.token_ids), np.float32)
-        return lambda: SamplerOutput(batch.positions % 200, zeros, zeros) if batch.sampling else None
+    def run(self, batch: Batch) -> Callable[[], SamplerOutput]:
+        zeros = np.zeros(batch.output_count, np.float32)
+        return lambda: SamplerOutput(batch.cached_lens[batch.samples] % 200, zeros, zeros)
 
     def __getattr__(self, name: str) -> Callable[..., list[Any]]:
         return lambda *_, **__: []

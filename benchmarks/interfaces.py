@@ -13,7 +13,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import RolloutEngine, Rollouts, SamplingParams
-from rollout_examples.benchmark import SHAPES, make_workload, phase, seconds
+from rollout_examples.benchmark import phase, seconds
+from rollout_examples.workloads import SHAPES, make_workload
 
 MIB = 2**20
 

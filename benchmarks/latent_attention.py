@@ -1,6 +1,5 @@
 """Decode attention over DeepSeek-V3's latent cache, beside the card's limits. Needs a GPU and PyTorch."""
 
-import bisect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +7,10 @@ import numpy as np
 import torch
 
 from rollout import RolloutEngine, SamplingParams
-from rollout_examples.benchmark import SHAPES, random_weights
-from rollout_kernels.cuda.inputs import StepInputs
+from rollout_examples.benchmark import random_weights
+from rollout_examples.workloads import SHAPES
 from rollout_kernels.cuda.runtime import Launch
-from rollout_kernels.cuda.tuning import BUCKETS
-from rollout_kernels.interface.batch import PAGE_SIZE
+from rollout_kernels.cuda.tuning import StepShape
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024}
 CASES = [(128, 1, 4096), (256, 1, 2048), (32, 1, 16384), (32, 8, 4096)]  # prompts, samples of each, mean length
@@ -37,18 +35,17 @@ def limits() -> tuple[float, float]:
 
 
 def attention_seconds(engine: Any, lengths: np.ndarray, n: int) -> float:
-    """Of the attention kernels alone, on the first decode step's batch."""
+    """Of the attention kernels alone, on a decode step's batch."""
     rng, runner = np.random.default_rng(0), engine._backend._runner
     with engine.session() as session:
         session.submit([rng.integers(0, 1024, length) for length in lengths], SamplingParams(n=n, ignore_eos=True))
         session.poll()
-        batch = engine._scheduler._running[-1][0]
-    step = StepInputs(runner.work.inputs, runner.tuning, BUCKETS[bisect.bisect_left(BUCKETS, n * len(lengths))], True)
-    program = [one for one in runner.program(step) if isinstance(one, Launch) and "attend" in one.kernel.__name__]
+        session.poll()
+        batch = engine._scheduler._steps[-1].batch
+    # That step's inputs are still on the GPU.
+    launches = (one for one in runner.trace(StepShape.of(batch))[1] if isinstance(one, Launch))
+    program = [one for one in launches if "attend" in one.kernel.__name__]
     with runner.runtime.active():
-        runner.runtime.upload(
-            runner.work.inputs.address, step.pack(batch, runner.cache.place(batch.cache_slots, PAGE_SIZE), 0)
-        )
         return device_seconds(runner.runtime.capture(program), torch.cuda.ExternalStream(runner.runtime.stream))
 
 

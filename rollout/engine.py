@@ -1,39 +1,31 @@
-"""The engine: its phases, and who holds the device's memory in each."""
+"""The engine that users build and call."""
 
 import dataclasses
 import functools
 import os
 import secrets
-import time
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from rollout.disaggregation.connector import PrefillClient
+from rollout.core import EngineCore
 from rollout.disaggregation.prefiller import Prefiller
-from rollout.disaggregation.protocol import Identity, fixed_identity
-from rollout.disaggregation.scheduler import SplitScheduler
 from rollout.disaggregation.server import PrefillServer, Served
-from rollout.errors import DeviceMemoryError, RequestError, RolloutError, WeightsError
+from rollout.errors import RequestError, RolloutError
 from rollout.guard import Guard, guarded
 from rollout.inputs.requests import Requests
 from rollout.inputs.turns import to_sample
 from rollout.inputs.validation import integer
 from rollout.models.decoder import Decoder
 from rollout.models.origin import checkpoint_folder, read_model
-from rollout.parallel.coordinator import SLEEP, EngineHooks
 from rollout.parallel.start import join
 from rollout.parallel.transport import Endpoint, Key, has_keys
 from rollout.placement import place
 from rollout.results import Rollouts, Sample
 from rollout.sampling import SamplingParams
-from rollout.scheduling.scheduler import Scheduler
 from rollout.session import Session
-from rollout.stats import Stats
-from rollout.weights.updater import WeightUpdater
-from rollout_kernels.interface.backend import Channel, Memory, Peer
-from rollout_kernels.interface.batch import pages_for
+from rollout_kernels.interface.backend import Memory
+from rollout_kernels.interface.sequence_table import pages_for
 
 STATE_FORMAT = 1
 
@@ -75,13 +67,8 @@ class RolloutEngine:
         self._endpoint = functools.partial(Endpoint, timeout=timeout, secret_key=secret_key, peer_key=peer_key)
         endpoints = [self._endpoint(address) for address in _addresses(prefill)]
         self._coordinator = coordinator = join(model, tensor_parallel, expert_parallel, deep_ep, group, timeout)
-        self._stats = Stats()
-        self._without_weights: str | None = "none were given yet"
-        self._in_phase = self._has_workspace = self._closed = False
-        self._fingerprint: str | None = None  # of the weights, once a peer has needed it
         self._server: PrefillServer | None = None
         self._guard = Guard()
-        me = weakref.proxy(self)  # for its parts, so that dropping the engine frees them at once
         with coordinator.starting():
             origin = read_model(model, tokenizer, eos_token_ids, vocab_limit)
             config = origin.config
@@ -106,22 +93,11 @@ class RolloutEngine:
             if max_memory is not None:
                 max_memory = integer("max_memory", max_memory, RolloutError, 1)
             self._backend = self._placement.open(spec, max_memory, coordinator.ranks)
-            self._updater = WeightUpdater(decoder, self._backend)
-            self._fixed_identity = functools.cache(functools.partial(fixed_identity, config, spec, self.backend))
-            self._clients = [PrefillClient(endpoint, spec, self._transport()) for endpoint in endpoints]
-            parts = self._backend, spec, self._stats, coordinator
-            self._scheduler = (
-                SplitScheduler(*parts, self._clients, lambda: me._identity()) if endpoints else Scheduler(*parts)
-            )
+            self._core = EngineCore(decoder, spec, self._backend, self.backend, coordinator, endpoints)
+            self._scheduler = self._core.scheduler
             settings = {"model": config, "backend": self.backend, "dtype": self.dtype, "quantization": quantization}
             settings |= {name: getattr(requests, name) for name in ("vocab_limit", "max_model_len", "eos_token_ids")}
-            hooks = EngineHooks(
-                wake=lambda: me._wake(),
-                serve=lambda vote: me._scheduler.serve(vote),
-                drain=lambda: me._scheduler.drain(),
-                reset=lambda: me._release(),
-            )
-            requests.seed = coordinator.start(hooks, settings, requests.seed)
+            requests.seed = coordinator.start(self._core.hooks, settings, requests.seed)
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **options: Any) -> "RolloutEngine":
@@ -167,7 +143,7 @@ class RolloutEngine:
         Samples under way go on under the new weights. A wrong name or shape in a source that can be inspected leaves
         the old version serving; any later failure leaves the engine without weights.
         """
-        return self._update(source, version, partial, layout, ignore)
+        return self._core.update(source, version, partial, layout, ignore)
 
     def generate(
         self,
@@ -184,7 +160,7 @@ class RolloutEngine:
         """
         from tqdm import tqdm
 
-        self._check_weights()
+        self._core.check_weights()
         session, sequences = self.session(), []
         try:
             with session:
@@ -204,15 +180,15 @@ class RolloutEngine:
     @guarded("session")
     def session(self) -> Session:
         """A context manager in which prompts are submitted at any time. Leaving it drops what is still pending."""
-        self._check_open()
+        self._core.check_open()
         self._coordinator.meet("the start of a session")
-        advance = functools.partial(self._advance, self._scheduler.step)
-        return Session(self._requests, self._scheduler, self._coordinator, self._guard, advance, self._idle)
+        advance = functools.partial(self._core.advance, self._scheduler.step)
+        return Session(self._requests, self._scheduler, self._coordinator, self._guard, advance, self._core.idle)
 
     @guarded("sleep")
     def sleep(self, keep_weights: bool = False) -> None:
         """Give the device's memory back. Samples under way are suspended whole."""
-        self._sleep(keep_weights)
+        self._core.sleep(keep_weights)
 
     @contextmanager
     def generating(self, source: Any, **options: Any) -> Iterator["RolloutEngine"]:
@@ -242,20 +218,20 @@ class RolloutEngine:
 
         def start() -> None:
             nonlocal server
-            self._check_open()
+            self._core.check_open()
             _check_alone("serve_prefill", self._coordinator.ranks.tensor.size, self._coordinator.ranks.expert.size)
-            if self._clients:
+            if self._core.clients:
                 raise RolloutError("an engine that was built with prefill= cannot serve_prefill")
             self._scheduler.suspend()  # the cache is the server's from here on
             served = Served(
                 self._spec,
                 self._requests.vision,
-                self._transport(),
-                self._identity,
-                functools.partial(Prefiller, self._backend, self._spec, self._stats),
-                self._advance,
-                lambda source: self._update(source, None, partial, layout, ignore),
-                functools.partial(self._sleep, keep_weights),
+                self._core.transport(),
+                self._core.identity,
+                functools.partial(Prefiller, self._backend, self._spec, self._core.stats),
+                self._core.advance,
+                lambda source: self._core.update(source, None, partial, layout, ignore),
+                functools.partial(self._core.sleep, keep_weights),
             )
             server = PrefillServer(self._endpoint(address), served)
             self._server, self._guard.serving = server, True
@@ -263,7 +239,7 @@ class RolloutEngine:
         try:
             self._guard.run("serve_prefill", start)
             assert server
-            server.run(then=self._close)
+            server.run(then=self._core.close)
         finally:
             if server:
                 self._server, self._guard.serving = None, False
@@ -273,10 +249,10 @@ class RolloutEngine:
 
     def stats(self) -> dict[str, Any]:
         """Figures for the last phase, which began with `update_weights`, or with generating after `sleep`."""
-        self._note_peak()
-        figures: dict[str, Any] = self._stats.as_dict()
+        self._core.note_peak()
+        figures: dict[str, Any] = self._core.stats.as_dict()
         if self._coordinator.ranks.expert.size > 1:
-            figures |= self._stats.steps()
+            figures |= self._core.stats.steps()
         if self._backend.exchange:
             figures["expert_exchange"] = self._backend.exchange
         return figures
@@ -300,127 +276,7 @@ class RolloutEngine:
             if server := self._server:
                 server.stop()  # its thread closes the engine, once it has left its step
             else:
-                self._guard.run("close", self._close)
-
-    def _update(
-        self, source: Any, version: int | None, partial: bool, layout: str | None, ignore: Sequence[str]
-    ) -> int:
-        self._check_open()
-        self._coordinator.meet("update_weights()")
-        start = time.perf_counter()
-
-        @functools.cache
-        def before_write() -> None:
-            self._scheduler.suspend()
-            self._backend.acquire_weights()
-            self._coordinator.barrier("checking weights")
-            self._without_weights, self._fingerprint = "the last update failed", None
-
-        try:
-            with self._coordinator.all_or_none(runs_callers_code=True):
-                if version is None:
-                    version = self.version + 1
-                version = integer("version", version, WeightsError, 0, 2**63 - 1)
-                if partial and self._without_weights:
-                    raise WeightsError(
-                        f"a partial update needs the other weights, but {self._without_weights}: send them all"
-                    )
-                self._updater.update(source, partial=partial, layout=layout, ignore=ignore, before_write=before_write)
-                before_write()  # other ranks may write even if this one had nothing to
-                self._coordinator.barrier("writing weights")
-        except BaseException:
-            if self._without_weights and self.memory().weights:
-                self._release()
-            raise
-        self._without_weights, self._scheduler.version = None, version
-        self._stats.reset()
-        self._stats.update_seconds = time.perf_counter() - start
-        self._in_phase = True
-        return version
-
-    def _sleep(self, keep_weights: bool) -> None:
-        start = time.perf_counter()
-        with self._coordinator.unwinding(SLEEP):
-            try:
-                keep_weights = self._coordinator.unanimous(keep_weights)
-                self._scheduler.suspend()
-            finally:
-                if not keep_weights:
-                    self._without_weights = self._without_weights or "sleep() dropped them"
-                self._release()
-        for client in self._clients:
-            client.end_phase()
-        self._stats.sleep_seconds += time.perf_counter() - start
-
-    def _close(self) -> None:
-        if self._closed:
-            return
-        try:
-            self._sleep(keep_weights=False)
-        finally:
-            self._closed = True
-            try:
-                for client in self._clients:
-                    client.close()
-                self._backend.close()
-            finally:
-                self._coordinator.close()
-
-    def _advance(self, step: Callable[[], None]) -> None:
-        self._check_weights()
-        try:
-            with self._coordinator.all_or_none():
-                if not self._has_workspace:
-                    self._coordinator.wake(self._wake)
-                step()
-        except DeviceMemoryError:
-            if self._in_phase:  # several ranks have already released, together
-                self._release()
-            raise
-
-    def _idle(self) -> None:
-        if self._coordinator.ranks.expert.size > 1 and not self._without_weights:
-            self._advance(self._coordinator.idle)
-
-    def _wake(self) -> None:
-        if not self._in_phase:
-            self._stats.reset()
-            self._in_phase = True
-        self._backend.acquire_workspace()
-        self._coordinator.barrier("taking the workspace")
-        self._backend.connect()
-        self._has_workspace = True
-
-    def _release(self) -> None:
-        """All but the weights, and those too unless they are sound."""
-        self._note_peak()
-        self._scheduler.forget_cache()
-        self._in_phase = self._has_workspace = False
-        self._backend.release(keep_weights=not self._without_weights)
-
-    def _transport(self) -> Callable[[Peer, bool], Channel]:
-        try:
-            return self._backend.transport()
-        except ImportError as error:
-            raise RolloutError(f"the {self.backend} backend cannot move pages between engines: {error}") from error
-
-    def _identity(self) -> Identity:
-        self._check_weights()
-        self._fingerprint = self._fingerprint or self._backend.fingerprint()[:32]
-        return self._fixed_identity() | {"weights": self._fingerprint}
-
-    def _note_peak(self) -> None:
-        # Memory only grows within a phase.
-        self._stats.peak_memory_bytes = max(self._stats.peak_memory_bytes, self.memory().total)
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RolloutError("the engine is closed")
-
-    def _check_weights(self) -> None:
-        self._check_open()
-        if self._without_weights:
-            raise WeightsError(f"the engine has no weights ({self._without_weights}): call update_weights")
+                self._guard.run("close", self._core.close)
 
 
 def _in_order(samples: list[Sample]) -> Rollouts:

@@ -14,8 +14,7 @@ from rollout.inputs.images import PIXEL_KEYS, TYPE_KEYS, padded_inputs
 from rollout.inputs.limits import LONGEST_CONTEXT, MOST_LAYERS
 from rollout.inputs.prompts import integer_vector
 from rollout.inputs.validation import integer
-from rollout.sampling import SamplingParams
-from rollout.scheduling.rng import stream_key
+from rollout.sampling import SamplingParams, stream_key
 
 TEXT_FORMAT, IMAGE_FORMAT = 1, 2  # of a saved sample. The second adds `prompt_inputs`.
 NOT_ROUTED = -1  # in `routed_experts`: the model has not seen this token yet

@@ -1,5 +1,6 @@
 """What to sample."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -93,3 +94,8 @@ def _strings(stop: Any) -> tuple[str, ...]:
         if not isinstance(string, str) or not 0 < len(string) <= LONGEST_STOP_STRING:
             raise RequestError(f"stop takes strings of 1 to {LONGEST_STOP_STRING} characters, not {string!r:.80}")
     return strings
+
+
+def stream_key(*parts: Any) -> int:
+    """A sample's random numbers depend on this key and on their position, and on nothing else."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")

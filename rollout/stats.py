@@ -1,5 +1,6 @@
 """Counters for one phase."""
 
+import time
 from collections import Counter
 from dataclasses import asdict, dataclass, fields
 
@@ -25,6 +26,24 @@ class Stats:
 
     def __post_init__(self) -> None:
         self._steps: Counter[str] = Counter()
+        self._clock = 0.0
+
+    def start_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def add_wait(self, seconds: float) -> None:
+        """For a prefill engine."""
+        self._clock += seconds
+        self.prefill_seconds += seconds
+
+    def count_tokens(self, prefill: int, decode: int, generated: int) -> None:
+        """Of a step that has just ended. The time since the last is shared between its two kinds of token."""
+        before, self._clock = self._clock, time.perf_counter()
+        each = (self._clock - before) / max(prefill + decode, 1)
+        self.prefill_tokens += prefill
+        self.generated_tokens += generated
+        self.prefill_seconds += each * prefill
+        self.decode_seconds += each * decode
 
     def count_step(self, vote: Vote) -> None:
         self._steps[STEP_KINDS[vote.any_decoding, vote.any_prefilling]] += 1

@@ -90,7 +90,7 @@ def capture_anew(trial):
     """The driver is first used, and graphs are captured, in an engine's first phase only."""
     runner = trial.engine._backend._runner
     with runner.runtime.active():
-        runner.runtime.capture([runner._scatter_pages(1)])
+        runner.runtime.capture([runner._scatter(1)])
 
 
 def assert_captures_survive(trial):

@@ -1,7 +1,5 @@
 """Faults that users of other engines have met, as far as no other file's tests cover them whole."""
 
-import functools
-
 import numpy as np
 import pytest
 import torch
@@ -53,31 +51,23 @@ def test_sleep_loses_nothing_that_an_update_does_not_bring_back(stored):
 
 
 def test_graphs_from_before_an_update_agree_with_eager_steps_of_a_new_engine(stored, monkeypatch):
-    from rollout_kernels.cuda import backend
     from rollout_kernels.cuda.runtime import driver
 
     def counting(runtime, program, capture=driver.DriverRuntime.capture):
         replay = capture(runtime, program)
         return lambda: replays.append(replay())
 
-    def traced_anew(runner, graphs=backend.ModelRunner._graphs.func):
-        return [(step, None) for step, _ in graphs(runner)]
-
     def refuse(*_):
-        raise AssertionError("only the graphs from before the update may decode")
-
-    def prefill_only(step, vote=None, batch=None):
-        return (program if batch and batch.sampling is None else refuse)(step, vote, batch)
+        raise AssertionError("only the graphs from before the update may run")
 
     replays, engine = [], RolloutEngine(MODEL, **stored)
     monkeypatch.setattr(driver.DriverRuntime, "capture", counting)
-    old, program = answer(engine, MODEL), engine._backend._runner.program
-    engine._backend._runner.program = prefill_only
+    old = answer(engine, MODEL)
+    engine._backend._runner.trace, count = refuse, len(replays)
     replayed = answer(engine, OTHER)
-    assert len(replays) == 2 * GREEDY.max_tokens
-    monkeypatch.setattr(backend.ModelRunner, "_graphs", property(functools.cache(traced_anew)))
+    assert len(replays) == 2 * count == 4 * GREEDY.max_tokens  # a forward pass and a sampler for each token
+    monkeypatch.setattr(driver.DriverRuntime, "capture", lambda runtime, program: lambda: runtime.run(program))
     assert old != replayed == answer(RolloutEngine(OTHER, **stored), OTHER)
-    assert len(replays) == 2 * GREEDY.max_tokens
 
 
 @pytest.mark.parametrize("fitting", [0, 1])

@@ -13,8 +13,8 @@ from rollout.disaggregation.protocol import FORMAT, Call, Identity, PrefillReque
 from rollout.errors import PeerError, RolloutError
 from rollout.parallel import transport
 from rollout_kernels.interface.backend import Channel, Peer
-from rollout_kernels.interface.batch import Ints
 from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.sequence_table import Ints
 
 GRACE_SECONDS = 2.0  # for a transfer that is no longer wanted: breaking it off costs the connection
 

@@ -20,8 +20,8 @@ from rollout.inputs.images import KINDS, PIXEL_KEYS, PromptImages, read_images
 from rollout.models.config import ModelConfig
 from rollout.models.vision import Vision
 from rollout.parallel.transport import Connection
-from rollout_kernels.interface.batch import PAGE_SIZE, Ints, pages_for
 from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.sequence_table import PAGE_SIZE, Ints, pages_for
 
 FORMAT: Final = 1
 MOST_PROMPTS = 512  # in one call

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from rollout.errors import RequestError
 from rollout.models.vision import Vision
 from rollout_kernels.frameworks import on_host
-from rollout_kernels.interface.batch import Clip, Ints
+from rollout_kernels.interface.batch import Clip
+from rollout_kernels.interface.sequence_table import Ints
 
 Inputs = dict[str, np.ndarray]
 

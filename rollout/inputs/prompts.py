@@ -12,7 +12,7 @@ from rollout.inputs.images import PIXEL_KEYS, TYPE_KEYS, pixels_in
 from rollout.inputs.limits import CHARACTERS_PER_POSITION, LONGEST_CONTEXT, MOST_SAMPLES, MOST_STREAMED_TOKENS
 from rollout.inputs.validation import is_integer, is_list, listed, scalar
 from rollout_kernels.frameworks import on_host
-from rollout_kernels.interface.batch import Ints
+from rollout_kernels.interface.sequence_table import Ints
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -17,9 +17,8 @@ from rollout.inputs.stop_strings import StopCompiler, StopStrings
 from rollout.inputs.turns import to_sequence, turn_params
 from rollout.models.vision import Vision
 from rollout.results import Sample, check_sample
-from rollout.sampling import SamplingParams
-from rollout.scheduling.rng import stream_key
-from rollout.scheduling.sequence import IdRules, Sequence, SequenceGroup
+from rollout.sampling import SamplingParams, stream_key
+from rollout.scheduling.sequence import IdRules, Sequence, SequenceGroup, no_routes
 from rollout_kernels.interface.layers import Routing
 
 if TYPE_CHECKING:
@@ -121,8 +120,8 @@ class Requests:
         ids, routes = self._reader.in_vocabulary(name, integer_vector(name, sample.token_ids)), sample.routed_experts
         if not sample.finished:
             self._room(name, len(group.prompt_ids) + len(ids))
-        no_routes = self._no_routes(group.params)
-        if routes is not None and no_routes is not None and routes.shape[1:] != no_routes.shape[1:]:
+        unrouted = self._no_routes(group.params)
+        if routes is not None and unrouted is not None and routes.shape[1:] != unrouted.shape[1:]:
             raise RequestError(f"{name} is a sample whose routed_experts are those of another model")
         if np.isin(ids[sample.versions < 0], self._placeholders).any():
             raise RequestError(f"{name} was extended with image or video placeholders, which only a prompt can have")
@@ -132,7 +131,7 @@ class Requests:
             # A seed that the call gives makes the call repeat. Under an inherited one each extension is a new try.
             key = new_key(sample.sample_index, checksum if has_params else sample.stream)
         seen.add((sample.stream, checksum))
-        return to_sequence(sample, group, self.max_model_len - len(group.prompt_ids), key, no_routes)
+        return to_sequence(sample, group, self.max_model_len - len(group.prompt_ids), key, unrouted)
 
     @property
     def _placeholders(self) -> tuple[int, ...]:
@@ -150,7 +149,7 @@ class Requests:
             return None
         if self.routing is None:
             raise RequestError("return_routing needs a model with experts")
-        return np.empty((0, self.routing.layers, self.routing.top_k), np.int16)
+        return no_routes(self.routing)
 
     def _stop_strings(self, params: SamplingParams) -> StopStrings | None:
         return self._stop_compiler.compile(tuple(params.stop)) if params.stop else None

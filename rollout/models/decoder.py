@@ -51,6 +51,7 @@ class Decoder(LayerBuilder):
             rotary=config.rotary,
             weights=self.weights,
             forward=self.forward,
+            head=self.head,
             routing=self.routing,
             scales=config.scales,
             blank_token=config.blank_token,
@@ -80,5 +81,4 @@ class Decoder(LayerBuilder):
             else:
                 gate_up, down = layer.mlp
                 hidden = ops.add_projection(hidden, ops.project_gated(hidden, layer.mlp_norm, gate_up), down)
-        if ops.decoding:
-            ops.sample(hidden, self.norm, self.head)
+        ops.keep_outputs(hidden, self.norm)

@@ -14,7 +14,7 @@ from rollout.models.registry import FAMILIES, parse_config
 from rollout_kernels.frameworks import Framework, framework_of
 from rollout_kernels.frameworks.policy import children_of, find_policy
 from rollout_kernels.frameworks.views import TensorView
-from rollout_kernels.interface.batch import Floats
+from rollout_kernels.interface.sequence_table import Floats
 
 # A module's attribute, and the setting that it holds. Most settings are named as fields of a config.
 _BACKBONE = {"embedding_multiplier": "embedding_multiplier"}

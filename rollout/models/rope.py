@@ -8,8 +8,8 @@ import numpy as np
 
 from rollout.errors import RolloutError
 from rollout.models.config import Fields
-from rollout_kernels.interface.batch import Floats
 from rollout_kernels.interface.layers import Rotary
+from rollout_kernels.interface.sequence_table import Floats
 
 ORIGINAL_CONTEXT = "original_max_position_embeddings"
 

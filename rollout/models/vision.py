@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rollout_kernels.interface.batch import Floats
+from rollout_kernels.interface.sequence_table import Floats
 
 
 class Vision(NamedTuple):

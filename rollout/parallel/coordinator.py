@@ -83,8 +83,8 @@ class Coordinator:
         """Raises on the whole tensor shard unless all its ranks make the same."""
         return make()
 
-    def vote(self, batch: Batch) -> Batch:
-        return batch
+    def vote(self, batch: Batch) -> Vote | None:
+        return None
 
     def fewest_pages(self, pages: int) -> int:
         return pages

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from rollout.errors import DeviceMemoryError, PeerError, RequestError, RolloutError, WeightsError
@@ -12,7 +11,7 @@ from rollout.parallel.coordinator import LEAVE, SLEEP, Coordinator, EngineHooks
 from rollout.parallel.step_sync import RankStatus, cast, tally
 from rollout.scheduling.sequence import Sequence
 from rollout_kernels.frameworks.groups import ProcessGroup
-from rollout_kernels.interface.batch import Batch
+from rollout_kernels.interface.batch import Batch, Vote
 from rollout_kernels.interface.ranks import Ranks, Shard
 
 WAKE = "waking"
@@ -134,9 +133,9 @@ class DistributedCoordinator(Coordinator):
             )
         return sequences
 
-    def vote(self, batch: Batch) -> Batch:
+    def vote(self, batch: Batch) -> Vote | None:
         vote = tally(cast(self._control_plane, self.ranks, RankStatus.of(batch)))
-        return replace(batch, vote=vote) if self.ranks.expert.size > 1 else batch
+        return vote if self.ranks.expert.size > 1 else None
 
     def fewest_pages(self, pages: int) -> int:
         return min(self._control_plane.gather(pages, self.ranks.tensor.size, "growing the cache"))

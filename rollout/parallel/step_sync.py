@@ -12,7 +12,7 @@ from rollout_kernels.interface.ranks import Ranks
 
 class RankStatus(NamedTuple):
     tokens: int = 0
-    decoding: bool = False
+    outputs: int = 0
     runs_last_layer: bool = False
     images: bool = False
     checksum: int = 0
@@ -20,10 +20,9 @@ class RankStatus(NamedTuple):
 
     @classmethod
     def of(cls, batch: Batch) -> "RankStatus":
-        checksum = zlib.crc32(batch.token_ids.tobytes() + batch.positions.tobytes() + batch.cache_slots.tobytes())
-        return cls(
-            len(batch.token_ids), batch.sampling is not None, batch.runs_last_layer, bool(batch.multimodal), checksum
-        )
+        rows = batch.token_ids, batch.request_slots, batch.query_lens, batch.cached_lens, batch.tables.changed_pages
+        checksum = zlib.crc32(b"".join(column.tobytes() for column in rows))
+        return cls(len(batch.token_ids), batch.output_count, batch.runs_last_layer, bool(batch.multimodal), checksum)
 
 
 def cast(control_plane: ControlPlane, ranks: Ranks, status: RankStatus) -> list[RankStatus]:
@@ -44,7 +43,5 @@ def cast(control_plane: ControlPlane, ranks: Ranks, status: RankStatus) -> list[
 
 def tally(statuses: list[RankStatus]) -> Vote | None:
     """None if no rank has a step to run."""
-    kinds = {status.decoding for status in statuses if status.tokens}
-    whole = any(status.runs_last_layer for status in statuses)
-    most, images = max(status.tokens for status in statuses), any(status.images for status in statuses)
-    return Vote(most, True in kinds, False in kinds, whole, images) if kinds else None
+    tokens, outputs, whole, images, *_ = zip(*statuses, strict=True)
+    return Vote(max(tokens), any(outputs), tokens != outputs, any(whole), any(images)) if any(tokens) else None

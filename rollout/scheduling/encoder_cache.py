@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 
 from rollout.inputs.images import EXPERT_TYPES, PromptImages
-from rollout_kernels.interface.batch import Clip, EncoderBatch, Ints, MultimodalInputs
+from rollout_kernels.interface.batch import Batch, Clip, EncoderBatch, MultimodalInputs
+from rollout_kernels.interface.sequence_table import Ints
 from rollout_kernels.interface.vision import VisionSpec
 
 Wanted = dict[int, tuple[Clip, list[tuple[Ints, Ints]]]]  # by digest: some of its features, and the rows for them
@@ -18,20 +19,19 @@ class EncoderCache:
     def __init__(self, spec: VisionSpec, request_slots: int, batch_tokens: int) -> None:
         self._spec = spec
         self._batch_patches = batch_tokens * spec.merge**2  # unless one clip has more
-        self._ends, self.offsets = np.zeros((2, request_slots), np.int32)
+        self._ends = np.zeros(request_slots, np.int32)  # of each prompt's last image
         self._held: dict[int, int] = {}  # a clip's first feature, by its digest
 
     def admit(self, request_slot: int, images: PromptImages | None) -> None:
-        self._ends[request_slot], self.offsets[request_slot] = (images.end, images.offset) if images else (0, 0)
+        self._ends[request_slot] = images.end if images else 0
 
-    def plan(
-        self, request_slots: Ints, places: Ints, images_of: Callable[[int], PromptImages | None]
-    ) -> MultimodalInputs | None:
-        """For a step that will run, whose tokens have those places in their samples."""
+    def plan(self, batch: Batch, images_of: Callable[[int], PromptImages | None]) -> MultimodalInputs | None:
+        """For a step that will run."""
+        request_slots, places = batch.token_slots, batch.token_indices
         early = np.flatnonzero(places < self._ends[request_slots]).astype(np.int32)
         if not len(early):
             return None
-        positions = np.tile(places + self.offsets[request_slots], (3, 1))
+        positions = np.tile(batch.positions, (3, 1))
         image_rows = []
         wanted: Wanted = {}
         for rows in np.split(early, np.flatnonzero(np.diff(request_slots[early])) + 1):

@@ -1,11 +1,12 @@
-"""The pool of cache pages, and the prefixes that it remembers."""
+"""The KV cache's pages, and the prefixes that it remembers."""
 
 from bisect import bisect_left
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from rollout_kernels.interface.batch import PAGE_SIZE, Ints, pages_for
+from rollout.scheduling.sequence import Sequence
+from rollout_kernels.interface.sequence_table import PAGE_SIZE, Ints, pages_for
 
 UNUSED_BYTES = 2**30  # unused pages may make the cache this much larger than the running samples need
 
@@ -17,6 +18,11 @@ class Parked(NamedTuple):
 
     shared: list[int]  # its own pages before them, which stay cached as long: parked pages are evicted first
     pages: list[int]
+
+
+class Allocation(NamedTuple):
+    pages: list[int]  # the prefix's, and then the sequence's own
+    computed: int  # how many of its tokens they hold already, or will by an earlier sequence's prefill
 
 
 class KVCacheManager:
@@ -45,6 +51,31 @@ class KVCacheManager:
     def available(self) -> int:
         return len(self._free) + len(self._idle) + self._parked_pages
 
+    def allocate(self, sequence: Sequence, spare: int) -> Allocation | None:
+        """Pages for all its tokens, if there is room for them and `spare` more."""
+        group, done = sequence.group, len(sequence.tokens)
+        keys, own_ids = group.cache_keys[:-1], sequence.token_ids_from(len(group.prefix))[:-1]
+        if not group.admitted:
+            group.pages = self._hold_cached(sequence.root, keys)
+        cached = min(len(group.pages) * PAGE_SIZE, len(keys))
+        own, kept = self._claim(sequence.own_root, own_ids, sequence.parked_lengths()) if done else ([], 0)
+        missing = pages_for(len(keys)) - len(group.pages), sequence.own_pages_after(1) - len(own)
+        group.admitted += 1
+        if not self.reserve(sum(missing), spare):
+            self._leave(sequence, own_ids[:kept], own)
+            return None
+        group.pages += self.take(missing[0])
+        own += self.take(missing[1])
+        self._share(sequence.root, keys, group.pages)
+        self._share(sequence.own_root, own_ids, own[: done // PAGE_SIZE])  # with other branches of this turn
+        # Own pages are let go before their prefix's, and so evicted before them: if any are left, the prefix is whole.
+        return Allocation(group.pages + own, cached + kept)
+
+    def free(self, sequence: Sequence, own_pages: list[int]) -> None:
+        used = pages_for(len(sequence.tokens))
+        self._free += own_pages[used:]
+        self._leave(sequence, sequence.token_ids_from(len(sequence.group.prefix))[:-1], own_pages[:used])
+
     def reserve(self, count: int, spare: int = 0) -> bool:
         """Make sure that `take(count)` will succeed. Once memory is exhausted, `spare` more must be available too."""
         if self.thrifty:
@@ -62,10 +93,14 @@ class KVCacheManager:
     def take(self, count: int) -> list[int]:
         return [self._free.pop() for _ in range(count)]
 
-    def give_back(self, pages: list[int]) -> None:
-        self._free.extend(pages)
+    def _leave(self, sequence: Sequence, own_ids: Ints, own_pages: list[int]) -> None:
+        self._park(sequence.own_root, own_ids, own_pages)
+        sequence.group.admitted -= 1
+        if not sequence.group.admitted:
+            self._let_go(sequence.group.pages)
+            sequence.group.pages = []
 
-    def hold_cached(self, root: Hashable, prefix: Ints, known: Iterable[int] = ()) -> list[int]:
+    def _hold_cached(self, root: Hashable, prefix: Ints, known: Iterable[int] = ()) -> list[int]:
         """The leading pages of a prefix that are cached already. The first ones may be `known`."""
         pages = list(known)
         for index in range(len(pages), pages_for(len(prefix))):
@@ -78,43 +113,38 @@ class KVCacheManager:
             self._idle.pop(page, None)
         return pages
 
-    def hold_rest(self, root: Hashable, prefix: Ints, pages: list[int]) -> None:
-        """Append new pages for the rest of the prefix."""
-        pages += self.take(pages_for(len(prefix)) - len(pages))
-        self.share(root, prefix, pages)
-
-    def share(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
+    def _share(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
         """Pages that no step will add to. Steps run in order, so others may match them at once."""
         for index in range(self._count_shared(pages), len(pages)):
             page, key = pages[index], _key(root, token_ids, pages, index)
             self._keys[page], self._by_key[key], self._users[page] = key, page, 1
 
-    def let_go(self, pages: list[int]) -> None:
+    def _let_go(self, pages: list[int]) -> None:
         for page in reversed(pages):
             users = self._users[page] = self._users[page] - 1
             if not users:
                 self._idle[page] = None
 
-    def park(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
+    def _park(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
         """Give up the pages with a sample's own tokens, for which it may come back."""
         shared = self._count_shared(pages)
-        self.let_go(pages[:shared])
+        self._let_go(pages[:shared])
         if private := pages[shared:]:  # nothing would ever evict an empty entry
-            self.give_back(self._unpark(key := (root, token_ids.tobytes())))
+            self._free.extend(self._unpark(key := (root, token_ids.tobytes())))
             self._parked[key] = Parked(pages[:shared], private)
             self._parked_pages += len(private)
 
-    def claim(self, root: Hashable, token_ids: Ints, lengths: Iterable[int]) -> tuple[list[int], int]:
+    def _claim(self, root: Hashable, token_ids: Ints, lengths: Iterable[int]) -> tuple[list[int], int]:
         """Leading pages for a sample's own tokens, and how many tokens they hold. It may have been parked when it had
         one of these `lengths`."""
         whole = token_ids[: len(token_ids) // PAGE_SIZE * PAGE_SIZE]
         keys = ((length, (root, token_ids[:length].tobytes())) for length in lengths)
         length, key = next((pair for pair in keys if pair[1] in self._parked), (0, None))
-        pages = self.hold_cached(root, whole, self._parked[key].shared if key else ())
+        pages = self._hold_cached(root, whole, self._parked[key].shared if key else ())
         if key and len(pages) < pages_for(length):
             known = len(pages) - len(self._parked[key].shared)  # another sample has shared the same since
             parked = self._unpark(key)
-            self.give_back(parked[:known])
+            self._free.extend(parked[:known])
             return pages + parked[known:], length
         return pages, len(pages) * PAGE_SIZE
 
@@ -129,7 +159,7 @@ class KVCacheManager:
 
     def _evict_until_free(self, count: int) -> None:
         while len(self._free) < count and self._parked:
-            self.give_back(self._unpark(next(iter(self._parked))))
+            self._free.extend(self._unpark(next(iter(self._parked))))
         while len(self._free) < count:
             page, _ = self._idle.popitem(last=False)
             del self._by_key[self._keys.pop(page)]

@@ -10,7 +10,8 @@ import numpy as np
 from rollout.inputs.images import PromptImages
 from rollout.inputs.stop_strings import StopStrings
 from rollout.sampling import SamplingParams
-from rollout_kernels.interface.batch import Ints
+from rollout_kernels.interface.layers import Routing
+from rollout_kernels.interface.sequence_table import Ints, pages_for
 
 TOKEN = np.dtype([("id", "i4"), ("logprob", "f4"), ("sampling_logprob", "f4"), ("version", "i8")])
 FAULTS = {
@@ -19,6 +20,10 @@ FAULTS = {
     "tokenizer= to the engine. If those rows are only padding, pass vocab_limit=",
 }  # what is wrong with a sequence's logits
 _NO_TOKENS = np.empty(0, TOKEN)
+
+
+def no_routes(routing: Routing) -> np.ndarray:
+    return np.empty((0, routing.layers, routing.top_k), np.int16)
 
 
 class IdRules(NamedTuple):
@@ -70,9 +75,7 @@ class Sequence:
     budget: int  # the most tokens that it may have, earlier turns included
     key: int
     routes: np.ndarray | None  # by position, as far as they are known, if they were asked for
-    tokens: np.ndarray = field(
-        default_factory=lambda: _NO_TOKENS
-    )  # of dtype TOKEN; up to date while it is not admitted
+    tokens: np.ndarray = field(default_factory=lambda: _NO_TOKENS)  # of TOKEN; up to date unless it is running
     turn_start: int = 0
     stop_reason: int | str | None = None
     finish_reason: str | None = None  # a sample's, or a key of FAULTS
@@ -87,9 +90,13 @@ class Sequence:
         """Of its own pages. The same tokens lie in other slots if the prompt ends elsewhere among them."""
         return self.root, self.group.cache_bytes
 
-    def inputs(self) -> Ints:
-        """The tokens that go in its own pages. The last is the next one to decode from."""
-        return np.concatenate([self.group.prompt_ids[-1:], self.tokens["id"]])
+    def token_ids_from(self, index: int) -> Ints:
+        """Of its prompt and response together. The last is the next one to decode from."""
+        prompt_ids = self.group.prompt_ids
+        return np.concatenate([prompt_ids[index:], self.tokens["id"][max(index - len(prompt_ids), 0) :]])
+
+    def own_pages_after(self, steps: int) -> int:
+        return pages_for(min(len(self.tokens) + steps, self.budget))
 
     def parked_lengths(self) -> list[int]:
         """How many tokens it may have had when it last ran: all, or all but those that were appended since."""

@@ -365,7 +365,7 @@ def test_the_prefill_side_sleeps_once_its_last_client_is_gone(cluster, monkeypat
         engine.generate([PROMPTS[2]], PARAMS)
     for engine in engines:
         assert settled().kv
-        engine._clients[0]._disconnect()  # without a word, as if it were killed
+        engine._core.clients[0]._disconnect()  # without a word, as if it were killed
     assert (settled().kv, bool(server.memory().weights)) == (0, keep_weights)
     send_weights(MODEL, address, timeout=30)
     assert settled().weights

@@ -54,3 +54,18 @@ def test_the_benchmark_names_a_workload_that_it_cannot_read(capsys):
     with pytest.raises(SystemExit):
         benchmark.main(["maths"])
     assert "maths is neither" in capsys.readouterr().err
+
+
+def test_the_benchmark_extends_each_sample_by_its_replies_and_gives_the_floor(tmp_path):
+    workload = {"name": "tools", "config": FAMILIES["llama"], "prompts": [[5, 6, 7]], "n": 2, "max_tokens": [[2, 3]]}
+    workload |= {"temperature": 1, "top_p": 1, "final_norm": 0.25, "replies": [[[[8] * 4, [9]], [[8]]]]}
+    (tmp_path / "tools.json").write_text(json.dumps(workload))
+    benchmark.main([str(tmp_path / "tools.json"), "--json", str(tmp_path / "out.json"), "--device", "cpu"])
+    (row,) = json.loads((tmp_path / "out.json").read_text())
+    assert row["tokens"] == 3 * 2 + 2 * 3
+    layers, head = 2 * 72 * (2 * 72 + 2 * 24 + 3 * 100), 72 * 211
+    cached = 5 * 3 + (1 + 6 + 7 + 9 + 10) + (1 + 2 + 4 + 5 + 6)  # in the five steps after the first
+    prefill = (2 * layers * 3 + 2 * 2 * 72 * 3**2) / 7.5e14
+    assert row["h100_floor_s"] == pytest.approx(
+        prefill + 2 * (5 * (layers + head) + cached * 2 * 48) / 3e12, rel=1e-9, abs=0
+    )

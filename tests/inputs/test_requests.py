@@ -12,7 +12,7 @@ from checks import tokens
 from hashing_backend import assert_right, audit_pages, ready
 
 from rollout import DeviceMemoryError, RequestError, RolloutError, Sample, SamplingParams
-from rollout_kernels.interface.batch import BROKEN
+from rollout_kernels.interface.sequence_table import BROKEN
 
 TURN = SamplingParams(max_tokens=8)
 
@@ -187,7 +187,7 @@ def test_any_error_from_generate_has_the_samples(fault, monkeypatch):
             return finish
         if fault:
             raise fault
-        return lambda: finish()._replace(token_ids=np.full(len(batch.request_slots), BROKEN))
+        return lambda: finish()._replace(token_ids=np.full(batch.output_count, BROKEN))
 
     engine, params = ready(monkeypatch), SamplingParams(n=3, max_tokens=[2, 30, 3])
     run, engine._backend.run = engine._backend.run, failing

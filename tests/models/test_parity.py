@@ -11,7 +11,7 @@ from tiny import FAMILIES, MOE_FAMILIES, reference_logprobs, tiny_model
 from transformers import AutoModelForCausalLM
 
 from rollout import RolloutEngine, SamplingParams
-from rollout_examples.benchmark import SHAPES
+from rollout_examples.workloads import SHAPES
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -12,6 +12,7 @@ from interrupts import HOOKS, interrupt, points
 
 from rollout import DeviceMemoryError, RolloutEngine, SamplingParams, WeightsError, send_weights
 from rollout.placement import Placement
+from rollout_kernels.interface.attention import cascade_spans
 
 ACTIONS = {"poll": 150, "submit": 12, "resume": 18, "go_on_from": 10, "abort": 6}
 ACTIONS |= {"update": 2, "sleep": 2, "fail": 1, "squeeze": 2}
@@ -146,7 +147,7 @@ def test_every_sample_sees_its_own_context_and_no_page_is_lost(seed, prefill, mo
         while session.pending:
             user.poll()
     assert not any(user.owed.values())
-    assert engine._scheduler._pool.available == backend.pages
+    assert engine._scheduler._kv_cache.available == backend.pages
     engine.close()
 
 
@@ -190,7 +191,7 @@ def test_an_interrupted_session_goes_on_and_loses_no_sample(hook, monkeypatch):
         assert max(names.values()) == 1
         # But for those on their way back to the caller.
         assert len(names.keys() - {("d", 0)}) == 6 or point[0][0].endswith("session.py")
-        assert engine._scheduler._pool.available == backend.pages
+        assert engine._scheduler._kv_cache.available == backend.pages
 
 
 @pytest.mark.parametrize("prefill", [2], indirect=True)
@@ -276,7 +277,7 @@ def test_the_work_of_a_dropped_session_ends_with_it(monkeypatch):
     engine.update_weights(weights(2), layout="torch")
     engine.generate([[6]], SamplingParams(max_tokens=3))
     assert engine.stats()["generated_tokens"] == 3
-    assert engine._scheduler._pool.available == engine.memory().kv
+    assert engine._scheduler._kv_cache.available == engine.memory().kv
 
 
 @pytest.mark.parametrize("ending", ["leave", "drop", "update", "sleep"])
@@ -301,3 +302,50 @@ def test_unused_cache_is_capped_again_after_the_session_or_phase_that_took_turns
     else:
         engine.sleep(keep_weights=True)
     assert pages_after([token] * 17 for token in range(20, 40)) <= (8 if ending == "sleep" else held)
+
+
+def test_a_prompt_and_its_first_tokens_take_one_step(monkeypatch):
+    engine = ready(monkeypatch)
+    engine.generate([[5] * 16], SamplingParams(n=3, max_tokens=1))
+    (batch,) = engine._backend.batches
+    assert batch.query_lens.tolist() == [16, 1, 1] and batch.samples.all()
+
+
+def test_prefill_rides_along_with_decode_under_the_token_budget(monkeypatch):
+    engine = ready(monkeypatch)
+    with engine.session() as session:
+        session.submit([[5]], SamplingParams(n=2, max_tokens=20))
+        session.poll()
+        session.poll()
+        session.submit([[6] * 18], SamplingParams(max_tokens=2))
+        for sample in session:
+            assert_right(sample, end=100)
+    batches = engine._backend.batches
+    assert len(batches) == 20 and max(len(batch.token_ids) for batch in batches) <= 8
+    assert engine.stats()["prefill_tokens"] == 17
+
+
+def test_samples_that_arrive_apart_prefill_and_read_their_prompt_once(monkeypatch):
+    engine, prompts = ready(monkeypatch), [[5] * 20, [6] * 20]
+    with engine.session() as session:
+        for index in range(12):
+            session.submit([prompts[index % 2]], SamplingParams(max_tokens=30))
+            session.poll()
+        for sample in session:
+            assert_right(sample, end=100)
+    batches = engine._backend.batches
+    assert engine.stats()["prefill_tokens"] == 2 * 19
+    assert cascade_spans(max(batches, key=lambda batch: batch.output_count))[1].token_count.tolist() == [6, 6]
+    assert len(batches) < 30 + 11, "a step for each poll would start the last sample that late"
+
+
+def test_a_sequence_keeps_its_length_when_the_stop_ids_are_listed_anew(monkeypatch):
+    engine = ready(monkeypatch)
+    with engine.session() as session:
+        session.submit([[5]], SamplingParams(max_tokens=60, stop_token_ids=[101]), tags=["long"])
+        samples = session.poll()
+        for index in range(20):
+            session.submit([[6]], SamplingParams(max_tokens=1, stop_token_ids=[index]))
+            samples += session.poll() + session.poll()
+        for sample in [*samples, *session]:
+            assert_right(sample, end=100)

@@ -8,10 +8,11 @@ from tiny import FAMILIES
 
 from rollout import RolloutEngine
 from rollout.placement import Placement
-from rollout.scheduling.rng import uniform_pairs
 from rollout_examples.benchmark import random_weights
+from rollout_kernels.interface.attention import cascade_spans
 from rollout_kernels.interface.backend import Limits, Memory
-from rollout_kernels.interface.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, SamplerOutput, pages_for
+from rollout_kernels.interface.batch import PREVIOUS_TOKEN, SamplerOutput
+from rollout_kernels.interface.sequence_table import FINISHED, PAGE_SIZE, SEQUENCE, pages_for
 
 CONFIG, VOCABULARY, END = FAMILIES["llama"], 40, 2
 _WEIGHTS = random_weights(CONFIG, "cpu", "float32")
@@ -23,8 +24,8 @@ def weights(version):
     return _WEIGHTS | {_MARKED: np.full_like(_WEIGHTS[_MARKED], version)}
 
 
-def next_token(context, version, draw):
-    return zlib.crc32(np.array([*context, version, draw * 2**24], np.int64).tobytes()) % VOCABULARY
+def next_token(context, version, key):
+    return zlib.crc32(np.array([*context, version, key], np.uint64).tobytes()) % VOCABULARY
 
 
 class PageCopier:
@@ -47,13 +48,13 @@ class HashingBackend:
     exchange = None
 
     def __init__(self, pages, lag):
-        self.limits = Limits(request_slots=12, prefill_tokens=40, lag=lag, page_bytes=2**28)
+        self.limits = Limits(request_slots=12, prefill_tokens=40, token_budget=8, lag=lag, page_bytes=2**28)
         self.most_pages = self.room = pages  # the trainer may leave less room
-        self.longest_lists = 0
+        self.longest_lists, self.batches = 0, []
         self.release(False)
 
     def release(self, keep_weights):
-        self.pages, self.table, self.last = 0, {}, {}
+        self.pages, self.table, self.sequences = 0, {}, np.zeros(self.limits.request_slots, SEQUENCE)
         self.cache = np.full((self.most_pages * PAGE_SIZE, 3), -1)  # token, position, version
         self.version = self.version if keep_weights else None
 
@@ -79,34 +80,54 @@ class HashingBackend:
         self.pages = max(self.pages, min(pages, self.room))
         return self.pages
 
-    def read(self, spans, index, width, end):
-        slots = np.arange(spans.start[index], end)
-        slots = slots[(slots < spans.gap[index]) | (slots >= pages_for(spans.gap[index]) * PAGE_SIZE)]
-        pages = np.array([self.table[spans.request_slot[index] * width + page] for page in slots // PAGE_SIZE])
+    def read(self, request_slot, start, end, gap):
+        slots = np.arange(start, end)
+        slots = slots[(slots < gap) | (slots >= pages_for(gap) * PAGE_SIZE)]
+        pages = np.array([self.table[request_slot, page] for page in slots // PAGE_SIZE], int)
         return self.cache[pages * PAGE_SIZE + slots % PAGE_SIZE]
 
     def run(self, batch):
-        self.table.update(zip(batch.changed_pages.tolist(), batch.page_table.flat[batch.changed_pages], strict=True))
-        self.longest_lists = max(self.longest_lists, len(batch.id_lists))
-        rows = zip(batch.token_ids, batch.request_slots, strict=True)
-        ids = np.array([self.last[request_slot] if token == PREVIOUS_TOKEN else token for token, request_slot in rows])
-        assert batch.cache_slots.max() < self.pages * PAGE_SIZE
-        self.cache[batch.cache_slots[ids >= 0]] = np.c_[ids, batch.positions, ids * 0 + self.version][ids >= 0]
+        """It knows the tables only through their changes, and counts each sequence's length by itself."""
+        tables, self.batches = batch.tables, [*self.batches[-99:], batch]
+        for index in tables.changed_pages.tolist():
+            self.table[divmod(index, tables.pages.shape[1])] = tables.pages.flat[index]
+        self.sequences.view(np.int32)[tables.changed_words] = tables.sequences.view(np.int32)[tables.changed_words]
+        self.longest_lists = max(self.longest_lists, len(tables.id_lists))
+        assert len(set(batch.request_slots)) == len(batch.request_slots) and batch.query_lens.min(initial=1) > 0
+        assert batch.cached_lens.tolist() == self.sequences["length"][batch.request_slots].tolist()
+        assert len(batch.token_ids) <= max(self.limits.prefill_tokens, batch.output_count)
+        ids = [self.write(slot, token) for slot, token in zip(batch.token_slots, batch.token_ids, strict=True)]
         for layer in range(CONFIG["num_hidden_layers"] if batch.on_cached else 0):
             batch.on_cached(layer)
-        drawn, width, shared = np.full(len(ids), FINISHED, np.int32), batch.page_table.shape[1], batch.shared
-        for index, row in enumerate(batch.spans.first_token + batch.spans.token_count - 1):
-            if ids[row] < 0:
-                continue
-            sharing = np.flatnonzero((shared.first_token <= row) & (row < shared.first_token + shared.token_count))
-            parts = [self.read(shared, span, width, shared.end[span]) for span in sharing]
-            context = np.concatenate([*parts, self.read(batch.spans, index, width, batch.spans.end[index])])
-            assert context[:, 1:].tolist() == [[position, self.version] for position in range(batch.positions[row] + 1)]
-            if batch.sampling is not None:
-                drawn[row] = next_token(context[:, 0], self.version, batch.sampling.block_draw[row])
-                stops = batch.id_lists[batch.sampling.stop_start[row] : batch.sampling.stop_end[row]]
-                self.last[batch.request_slots[row]] = FINISHED if drawn[row] in stops else drawn[row]
-        return lambda: batch.sampling and SamplerOutput(drawn, *np.zeros((2, len(ids)), np.float32))
+        contexts = [[] for _ in ids]
+        spans, prefixes = cascade_spans(batch)
+        for first, count, slot, start, end, gap in zip(*prefixes, strict=True):
+            contexts[first : first + count] = [[self.read(slot, start, end, gap)]] * count
+        for first, count, slot, start, end, gap in zip(*spans, strict=True):
+            last = first + count - 1
+            contexts[last] = np.concatenate([*contexts[last], self.read(slot, start, end, gap)])
+            expected = [[position, self.version] for position in range(batch.token_indices[last] + 1)]
+            assert ids[last] == FINISHED or contexts[last][:, 1:].tolist() == expected
+        drawn = []
+        for slot, last in zip(
+            batch.request_slots[batch.samples], batch.query_lens.cumsum()[batch.samples] - 1, strict=True
+        ):
+            sequence = self.sequences[slot]
+            drawn.append(FINISHED if ids[last] < 0 else next_token(contexts[last][:, 0], self.version, sequence["key"]))
+            stops = tables.id_lists[sequence["stop_start"] : sequence["stop_end"]]
+            sequence["last_token"] = FINISHED if drawn[-1] in stops else drawn[-1]
+        return lambda: SamplerOutput(np.array(drawn, np.int32), *np.zeros((2, len(drawn)), np.float32))
+
+    def write(self, request_slot, token):
+        sequence = self.sequences[request_slot]
+        token, index = sequence["last_token"] if token == PREVIOUS_TOKEN else token, sequence["length"]
+        slot = index if index < sequence["prefix_len"] else index + -sequence["prefix_len"] % PAGE_SIZE
+        page = self.table[request_slot, slot // PAGE_SIZE]
+        assert page < self.pages
+        if token != FINISHED:
+            self.cache[page * PAGE_SIZE + slot % PAGE_SIZE] = token, index, self.version
+        sequence["length"] += 1
+        return token
 
     def memory(self):
         return Memory(weights=int(self.version is not None), kv=self.pages)
@@ -116,11 +137,9 @@ class HashingBackend:
 
 def assert_right(sample, end=END, start=0):
     """Its last turn, as each has random numbers of its own."""
-    positions = np.arange(len(sample.token_ids), dtype=np.int32)
-    draws, _ = uniform_pairs(np.full(len(positions), sample.stream, np.uint64), positions)
-    for index in positions[max(start, sample.turn_start) :]:
+    for index in range(max(start, sample.turn_start), len(sample.token_ids)):
         context = sample.prompt_ids + sample.token_ids[:index]
-        assert sample.token_ids[index] == next_token(context, sample.versions[index], draws[index])
+        assert sample.token_ids[index] == next_token(context, sample.versions[index], sample.stream)
     turn, budget = sample.token_ids[sample.turn_start :], sample.params.max_tokens
     stops = np.isin(turn, [end, *sample.params.stop_token_ids])
     assert not stops[:-1].any() and len(turn) <= budget
@@ -129,17 +148,10 @@ def assert_right(sample, end=END, start=0):
 
 def audit_pages(engine):
     """Every page is free, parked, idle or admitted, and only one of these. Only shared pages have several users."""
-    pool, request_slots = engine._scheduler._pool, engine._scheduler._builder
+    pool, slots = engine._scheduler._kv_cache, engine._scheduler._slots
     parked = [page for entry in pool._parked.values() for page in entry.pages]
-    prompts = [
-        page for group in {sequence.group for sequence in request_slots.sequences.values()} for page in group.pages
-    ]
-    users = Counter(
-        [
-            *prompts,
-            *(page for request_slot in request_slots.sequences for page in request_slots.own_pages(request_slot)),
-        ]
-    )
+    prompts = [page for group in {sequence.group for sequence in slots.sequences.values()} for page in group.pages]
+    users = Counter([*prompts, *(page for slot in slots.sequences for page in slots.own_pages(slot))])
     assert sorted([*pool._free, *parked, *pool._idle, *users]) == list(range(pool.capacity))
     assert all(count == (pool._users[page] if page in pool._keys else 1) for page, count in users.items())
     assert pool._by_key == {key: page for page, key in pool._keys.items()}

@@ -7,13 +7,14 @@ from rollout_kernels.cuda.buffers import REQUEST_SLOTS
 from rollout_kernels.cuda.fingerprint import fingerprint
 from rollout_kernels.cuda.runner import LAG, ModelRunner
 from rollout_kernels.cuda.runtime import ITEM_BYTES, driver
-from rollout_kernels.cuda.tuning import PREFILL_TOKENS
+from rollout_kernels.cuda.tuning import PREFILL_TOKENS, TOKEN_BUDGET
 from rollout_kernels.interface.backend import Channel, Limits, Memory, Peer
-from rollout_kernels.interface.batch import PAGE_SIZE, Batch, SamplerOutput
+from rollout_kernels.interface.batch import Batch, SamplerOutput
 from rollout_kernels.interface.copies import Copy
 from rollout_kernels.interface.device import Device
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.ranks import Ranks
+from rollout_kernels.interface.sequence_table import PAGE_SIZE
 
 
 class CudaBackend:
@@ -30,7 +31,7 @@ class CudaBackend:
         if spec.quantization and spec.dtype == "float32":
             raise ValueError("FP8 needs dtype='bfloat16' or 'float16' for all that is not quantised, not float32")
         page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * ITEM_BYTES[spec.dtype]
-        self.limits = Limits(REQUEST_SLOTS, PREFILL_TOKENS, LAG, page_bytes)
+        self.limits = Limits(REQUEST_SLOTS, PREFILL_TOKENS, TOKEN_BUDGET, LAG, page_bytes)
         self._arguments = spec, device, properties, max_memory, ranks
         self._opened: ModelRunner | None = None
 
@@ -83,7 +84,7 @@ class CudaBackend:
             runner.memory.grow(runner.cache.arena, runner.cache.bytes_for(pages))
         return runner.cache.pages
 
-    def run(self, batch: Batch) -> Callable[[], SamplerOutput | None]:
+    def run(self, batch: Batch) -> Callable[[], SamplerOutput]:
         with self._runner.runtime.active():
             return self._runner.run(batch)
 

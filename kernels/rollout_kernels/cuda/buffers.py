@@ -16,15 +16,16 @@ from rollout_kernels.cuda.tuning import (
     MOST_SPLITS,
     PREFILL_TOKENS,
     SKINNY_ROWS,
+    StepShape,
     Tuning,
 )
 from rollout_kernels.frameworks.views import FP8
-from rollout_kernels.interface.batch import PAGE_SIZE, SAMPLING_BLOCK, Ints
 from rollout_kernels.interface.layers import FP8_BLOCK, Routing, Weight
 from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.sequence_table import PAGE_SIZE, SAMPLING_BLOCK, SEQUENCE_WORDS, Ints
 
 REQUEST_SLOTS = BUCKETS[-1]
-PAGE_UPDATES = 1 << 16  # applied at a time
+TABLE_UPDATES = 1 << 16  # words that are written at a time
 
 
 def scales_of(weight: Weight, values: Pointer, row: int = 0) -> Pointer:
@@ -83,10 +84,9 @@ class KVCache:
     def layer(self, index: int) -> Pointer:
         return self._base.plus(index * self._block_pages * self._page_size)
 
-    def place(self, indices: Ints, per_page: int = 1) -> Ints:
-        """Pages, or slots with `per_page=PAGE_SIZE`, as counted from a layer's pointer."""
-        block = self._block_pages * per_page
-        return indices + indices // block * (block * (self._layers - 1))
+    def place(self, pages: Ints) -> Ints:
+        """As counted from a layer's pointer."""
+        return pages + pages // self._block_pages * (self._block_pages * (self._layers - 1))
 
 
 class ExpertSpace:
@@ -128,11 +128,14 @@ class Workspace:
         layout = Layout(self.arena.address)
         take = layout.take
         start = Pointer(self.arena.address, "int32")
-        steps = [StepInputs(start, tuning, rows, True) for rows in BUCKETS] + [StepInputs(start, tuning, tokens, False)]
+        shapes = [StepShape(size, size <= BUCKETS[-1], True, None) for size in (*BUCKETS, tokens)]
+        steps = [StepInputs(start, tuning, shape) for shape in shapes]
         self.inputs = take("int32", max(step.most_words for step in steps))
-        self.page_table = take("int32", REQUEST_SLOTS, spec.max_pages)
-        self.page_updates = take("int32", 2, PAGE_UPDATES)
-        self.last_tokens = take("int32", REQUEST_SLOTS)
+        self.sequences = take("int32", REQUEST_SLOTS, SEQUENCE_WORDS + spec.max_pages)
+        self.page_table = self.sequences.plus(REQUEST_SLOTS * SEQUENCE_WORDS)
+        self.table_updates = take("int32", 2, TABLE_UPDATES)
+        self.positions, self.cache_slots = take("int32", tokens), take("int32", tokens)
+        self.output_slots, self.drawn = take("int32", REQUEST_SLOTS), take("int32", REQUEST_SLOTS, 4)
         self.frequencies = take("float32", spec.head_dim // 2)
         self.gemm_scratch = take("int8", GEMM_SCRATCH_BYTES)
 
@@ -152,12 +155,12 @@ class Workspace:
         self.gated = take(dtype, tokens, spec.intermediate_size)
 
         # A GEMM's result, attention's partial results and the logits are never needed at once.
-        parts = max(step.most_parts for step in steps if step.decoding)
+        parts = max(step.attention.most_parts for step in steps if step.last_items)
         gemm = widest * max(tokens * ITEM_BYTES[dtype], 4 * MOST_SPLITS * SKINNY_ROWS)
         self.scratch = take("int8", max(gemm, 4 * parts * attention, 4 * LOGIT_ROWS * spec.vocab_size))
         self.lses = take("float32", parts, spec.heads)
 
-        self.blocks = max(next_power_of_2(-(-spec.vocab_limit // SAMPLING_BLOCK)), 16)
+        self.blocks = max(next_power_of_2(-(-spec.vocab_size // SAMPLING_BLOCK)), 16)
         self.block_tops = take("float32", LOGIT_ROWS, self.blocks)
         self.block_masses = take("float32", LOGIT_ROWS, self.blocks)
         self.gathered = take("float32", LOGIT_ROWS, TILE_ROWS.value, SAMPLING_BLOCK)

@@ -12,8 +12,8 @@ from rollout_kernels.cuda.kernels.kv_transfer import move_pages
 from rollout_kernels.cuda.runtime import Call, Launch, Runtime, driver, launch
 from rollout_kernels.cuda.runtime.memory import DeviceMemory, Layout, on_drop
 from rollout_kernels.interface.backend import Peer
-from rollout_kernels.interface.batch import Ints
 from rollout_kernels.interface.ranks import Shard
+from rollout_kernels.interface.sequence_table import Ints
 
 PACK_BYTES = 16 << 20  # a message's most
 MOST_QUEUED = 128  # messages: once a stream's queue is full, launching waits, with no time limit

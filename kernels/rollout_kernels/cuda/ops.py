@@ -4,15 +4,13 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from triton import cdiv, next_power_of_2
 
-from rollout_kernels.cuda.buffers import KVCache, Weights, Workspace
+from rollout_kernels.cuda.buffers import KVCache
 from rollout_kernels.cuda.communicators import Communicators
 from rollout_kernels.cuda.gemm import Gemms, Projected
-from rollout_kernels.cuda.inputs import StepInputs, TokenFields
-from rollout_kernels.cuda.kernels import attention, hopper_mla, sampler
+from rollout_kernels.cuda.inputs import StepInputs
 from rollout_kernels.cuda.kernels.embedding import embed
 from rollout_kernels.cuda.kernels.mla import cache_latent, multiply_by_head
 from rollout_kernels.cuda.kernels.moe import route
@@ -20,9 +18,8 @@ from rollout_kernels.cuda.kernels.norm import add_and_norm
 from rollout_kernels.cuda.kernels.rope import rotate_and_cache
 from rollout_kernels.cuda.moe import HeldExperts, Routed
 from rollout_kernels.cuda.runtime import Call, Pointer
-from rollout_kernels.cuda.tuning import LOGIT_ROWS, AttentionTile, Tuning
+from rollout_kernels.cuda.tuning import StepShape
 from rollout_kernels.cuda.vision import StepImages
-from rollout_kernels.interface.batch import SAMPLING_BLOCK, Vote
 from rollout_kernels.interface.layers import FP8_BLOCK, Linear, MLAWeights, MoEWeights, Weight
 from rollout_kernels.interface.ranks import Shard
 
@@ -31,38 +28,30 @@ from rollout_kernels.interface.ranks import Shard
 class CudaOps:
     """`hidden` is the projection that the next norm still has to add to the float32 residual stream."""
 
-    tuning: Tuning
-    weights: Weights
+    gemms: Gemms
     cache: KVCache
-    work: Workspace
-    results: Pointer
     step: StepInputs
     communicators: Communicators
-    vote: Vote | None
-    runs_last_layer: bool = True
+    shape: StepShape
     on_cached: Callable[[int], None] | None = None
     images: StepImages | None = None
 
     def __post_init__(self) -> None:
-        self._gemms = gemms = Gemms(self.tuning, self.weights, self.work)
-        self.program, self._launch, self._pointer = gemms.program, gemms.launch, gemms.pointer
-        self._moe_layers = itertools.count()
-
-    @property
-    def decoding(self) -> bool:
-        return self.step.decoding
+        gemms, self.runs_last_layer = self.gemms, self.shape.runs_last_layer
+        self.tuning, self.work, self.program = gemms.tuning, gemms.work, gemms.program
+        self._launch, self._pointer, self._moe_layers = gemms.launch, gemms.pointer, itertools.count()
 
     @property
     def has_images(self) -> bool:
         return self.images is not None
 
     def embed(self, table: Weight) -> Projected:
-        spec, work, fields = self.tuning.spec, self.work, self.step.fields
+        spec, work = self.tuning.spec, self.work
         self._launch(
             embed,
-            (self.step.rows,),
-            *(work.residual, work.angles, work.live, self._pointer(table), work.frequencies, work.last_tokens),
-            *(fields.token_ids, fields.positions, fields.request_slots),
+            (self.step.tokens,),
+            *(work.residual, work.angles, work.live, self._pointer(table), work.frequencies),
+            *(self.step.fields.token_ids, work.positions),
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=next_power_of_2(spec.hidden_size),
             HALF=spec.head_dim // 2,
@@ -82,13 +71,13 @@ class CudaOps:
         self, hidden: Projected, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
     ) -> Pointer:
         spec, work = self.tuning.spec, self.work
-        parts, bias, splits = self._gemms.project(self._norm(hidden, norm), qkv, self.step.rows)
+        parts, bias, splits = self.gemms.project(self._norm(hidden, norm), qkv, self.step.tokens)
         head_block = 4 if splits > 1 else 16
         self._launch(
             rotate_and_cache,
-            (self.step.rows, cdiv(spec.heads + 2 * spec.kv_heads, head_block)),
+            (self.step.tokens, cdiv(spec.heads + 2 * spec.kv_heads, head_block)),
             *(work.queries, self.cache.layer(layer), parts, bias, *map(self._pointer, head_norms or (None, None))),
-            *(work.angles, work.live, self.step.fields.cache_slots),
+            *(work.angles, work.live, work.cache_slots),
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             HALF=spec.head_dim // 2,
@@ -103,7 +92,7 @@ class CudaOps:
         return work.queries
 
     def project_mla(self, hidden: Projected, norm: Weight, weights: MLAWeights, layer: int) -> Pointer:
-        spec, work, count, gemms = self.tuning.spec, self.work, self.step.rows, self._gemms
+        spec, work, count, gemms = self.tuning.spec, self.work, self.step.tokens, self.gemms
         assert spec.mla is not None
         normed, queries, width = self._norm(hidden, norm), work.scratch.cast(spec.dtype), weights.down.shape[0]
         if weights.query:
@@ -114,7 +103,7 @@ class CudaOps:
             cache_latent,
             (count,),
             *(work.attended, self.cache.layer(layer), parts, self._pointer(weights.query and weights.query[0])),
-            *(self._pointer(weights.norm), work.angles, work.live, self.step.fields.cache_slots),
+            *(self._pointer(weights.norm), work.angles, work.live, work.cache_slots),
             QUERY_WIDTH=width - spec.slot_width,
             RANK=spec.mla.rank,
             HALF=spec.head_dim // 2,
@@ -135,24 +124,16 @@ class CudaOps:
 
     def attend(self, queries: Pointer, layer: int) -> Pointer:
         work, step = self.work, self.step
-        if not step.decoding:
-            self._attend(
-                "attend", max(step.item_count, 1), step.tile, layer, work.attended, None, None, step.items, queries
-            )
-            return work.attended
         parts = work.scratch.cast("float32"), work.lses, step.fields.first_parts
-        self._attend("attend", step.tile.items, step.tile, layer, *parts, step.items, queries)
-        ratio_block = next_power_of_2(self.tuning.ratio)
-        merging = {"RATIO_BLOCK": ratio_block, "PART_BLOCK": max(step.last_tile.merged_rows // ratio_block, 1)}
-        arguments = work.attended, *parts, step.last_items, queries
-        self._attend("attend_and_merge", step.rows, step.last_tile, layer, *arguments, **merging)
+        inputs = queries, self.cache.layer(layer), work.page_table
+        self.program += step.attention.launches(work.attended, parts, step.items, step.last_items, inputs)
         return work.attended
 
     def project_gated(self, hidden: Projected, norm: Weight, gate_up: Linear) -> Pointer:
-        return self._gemms.gated(self._norm(hidden, norm), gate_up, self.step.rows)
+        return self.gemms.gated(self._norm(hidden, norm), gate_up, self.step.tokens)
 
     def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
-        count, bias, gemms = self.step.rows, self._pointer(linear.bias), self._gemms
+        count, bias, gemms = self.step.tokens, self._pointer(linear.bias), self.gemms
         if self.communicators.tensor:
             out = self.work.scratch.cast(self.tuning.spec.dtype)
             return self._summed_over_ranks(gemms.multiply(out, inputs, linear.weight, count), bias)
@@ -175,59 +156,30 @@ class CudaOps:
         if not experts.shared:
             return self._summed_over_ranks(space.mixed, None)
         gate_up, down = experts.shared
-        gated = self._gemms.gated(normed, gate_up, self.step.rows)
-        self._gemms.multiply(space.mixed, gated, down.weight, self.step.rows, add=True)
+        gated = self.gemms.gated(normed, gate_up, self.step.tokens)
+        self.gemms.multiply(space.mixed, gated, down.weight, self.step.tokens, add=True)
         return self._summed_over_ranks(space.mixed, self._pointer(down.bias))
 
-    def sample(self, hidden: Projected, norm: Weight, head: Weight) -> None:
-        spec, work = self.tuning.spec, self.work
-        normed, logits = self._norm(hidden, norm, scale=spec.scales.logits), work.scratch.cast("float32")
-        vocabulary: dict[str, Any] = {"VOCAB": spec.vocab_size, "LIMIT": spec.vocab_limit}
-        for first in range(0, self.step.rows, LOGIT_ROWS):
-            count = min(self.step.rows - first, LOGIT_ROWS)
-            fields = TokenFields._make(pointer.plus(first) for pointer in self.step.fields)
-            self._gemms.multiply(logits, normed.plus(first * spec.hidden_size), head, count)
-            self._launch(
-                sampler.remove_banned,
-                (count,),
-                *(work.banned, logits, work.id_lists, fields.temperature, fields.ban_start, fields.ban_end),
-                **vocabulary,
-            )
-            self._launch(
-                sampler.summarise_blocks,
-                (cdiv(spec.vocab_limit, 4 * SAMPLING_BLOCK), count),
-                *(work.block_tops, work.block_masses, logits, fields.temperature),
-                **vocabulary,
-                BLOCKS=work.blocks,
-                GROUP=4,
-            )
-            self._launch(
-                sampler.draw,
-                (count,),
-                *(self.results, work.last_tokens, logits, work.block_tops, work.block_masses, work.gathered),
-                *(work.banned, work.id_lists, work.live.plus(first), fields.request_slots, fields.result_rows),
-                *(fields.temperature, fields.top_p, fields.min_p, fields.block_draw, fields.token_draw, fields.top_k),
-                *(fields.stop_start, fields.stop_end),
-                **vocabulary,
-                LIMIT_IS_GUESS=spec.vocab_limit_is_guess,
-                BLOCKS=work.blocks,
-                warps=SAMPLING_BLOCK // 32,  # a thread for each column of a block
-            )
+    def keep_outputs(self, hidden: Projected, norm: Weight) -> None:
+        self._norm(hidden, norm, out_rows=self.step.fields.outputs)
 
-    def _norm(self, hidden: Projected, gain: Weight, unrounded: Pointer | None = None, scale: float = 1) -> Pointer:
+    def _norm(
+        self, hidden: Projected, gain: Weight, unrounded: Pointer | None = None, out_rows: Pointer | None = None
+    ) -> Pointer:
+        """With `out_rows` it is the last norm, whose result the head reads."""
         spec, work = self.tuning.spec, self.work
-        block = max(next_power_of_2(spec.hidden_size), FP8_BLOCK)
-        quantised = self._gemms.in_fp8(work.quantised_normed, self.step.rows) if spec.quantization else (None,) * 3
+        block, in_fp8 = max(next_power_of_2(spec.hidden_size), FP8_BLOCK), spec.quantization and not out_rows
+        quantised = self.gemms.in_fp8(work.quantised_normed, self.step.tokens) if in_fp8 else (None,) * 3
         self._launch(
             add_and_norm,
-            (self.step.rows,),
+            (self.step.tokens,),
             *(work.normed, unrounded, *quantised),
-            *(work.residual, hidden.parts, hidden.bias, self._pointer(gain)),
+            *(work.residual, hidden.parts, hidden.bias, self._pointer(gain), out_rows),
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=block,
             SPLITS=hidden.splits,
             PARTS_SCALE=float(spec.scales.residual),
-            SCALE=float(scale),
+            SCALE=float(spec.scales.logits if out_rows else 1),
             EPS=spec.norm_eps,
             warps=min(max(block // 256, 1), 16 if hidden.splits > 1 else 8),
         )
@@ -240,13 +192,13 @@ class CudaOps:
     def _by_head(
         self, out: Pointer, inputs: Pointer, stride: int, up: Weight, angles: Pointer | None, scale: float
     ) -> Pointer:
-        spec, tile = self.tuning.spec, self.tuning.head_gemm(self.step.rows)
+        spec, tile = self.tuning.spec, self.tuning.head_gemm(self.step.tokens)
         assert spec.mla is not None
         width = spec.mla.rank if angles else spec.mla.value_dim
         self._launch(
             multiply_by_head,
-            (cdiv(width, tile.width), spec.heads, cdiv(self.step.rows, tile.rows)),
-            *(out, inputs, self._pointer(up), angles, self.step.rows),
+            (cdiv(width, tile.width), spec.heads, cdiv(self.step.tokens, tile.rows)),
+            *(out, inputs, self._pointer(up), angles, self.step.tokens),
             INPUT_STRIDE=stride,
             RANK=spec.mla.rank,
             KEY_DIM=spec.mla.key_dim,
@@ -268,11 +220,11 @@ class CudaOps:
             self.work.experts,
             self.communicators.exchange,
             self.tuning.spec.hidden_size,
-            self.vote,
+            self.shape.vote,
         )
-        total = vote.most_tokens if vote else self.step.rows
+        total = vote.most_tokens if vote else self.step.tokens
         self._route(experts, live, total, layer, first_id)
-        held, top_k = HeldExperts(self.tuning, self.weights, self.work, experts), space.routing.top_k
+        held, top_k = HeldExperts(self.tuning, self.gemms.weights, self.work, experts), space.routing.top_k
         all_decoding = (
             vote is not None and not (vote.any_prefilling or vote.any_images) and total <= space.rows_per_rank
         )
@@ -283,9 +235,9 @@ class CudaOps:
             self.program += exchange.mix(routed, held, all_decoding) if exchange else held.run(routed)
 
     def _route(self, experts: MoEWeights, live: Pointer, total: int, layer: int, first_id: int) -> None:
-        space, count, routing = self.work.experts, self.step.rows, self.work.experts.routing
+        space, count, routing = self.work.experts, self.step.tokens, self.work.experts.routing
         inputs = space.unrounded if experts.router.dtype else self.work.normed
-        logits, _, splits = self._gemms.project(inputs, Linear(experts.router), count, exact=True)
+        logits, _, splits = self.gemms.project(inputs, Linear(experts.router), count, exact=True)
         sharers = self.communicators.ranks.tensor if self.communicators.exchange else Shard()
         self._launch(
             route,
@@ -309,24 +261,6 @@ class CudaOps:
     def _summed_over_ranks(self, part: Pointer, bias: Pointer | None) -> Projected:
         if self.communicators.tensor:
             self.program.append(
-                self.communicators.tensor.all_reduce(part, self.step.rows * self.tuning.spec.hidden_size)
+                self.communicators.tensor.all_reduce(part, self.step.tokens * self.tuning.spec.hidden_size)
             )
         return Projected(part, bias, 1)
-
-    def _attend(
-        self, name: str, programs: int, tile: AttentionTile, layer: int, *args: Pointer | int | None, **tiling: Any
-    ) -> None:
-        spec, fixed = self.tuning.spec, self.tuning.hopper_mla
-        tiling |= {"DIM_BLOCK": self.tuning.dim_block, "BLOCK_M": tile.rows, "BLOCK_N": tile.slots}
-        self._launch(
-            getattr(hopper_mla if fixed else attention, name),
-            (self.tuning.groups, programs),
-            *(*args, self.cache.layer(layer), self.work.page_table, spec.max_pages),
-            HEADS=spec.heads,
-            GROUPS=self.tuning.groups,
-            DIM=spec.value_width,
-            ROTATED=spec.key_width - spec.value_width,
-            **({} if fixed else tiling),
-            warps=tile.warps,
-            stages=tile.stages,
-        )

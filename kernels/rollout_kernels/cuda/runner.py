@@ -1,31 +1,43 @@
 """The model runner: one model's buffers and graphs on one GPU, and its steps."""
 
-import bisect
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from rollout_kernels.cuda.buffers import PAGE_UPDATES, REQUEST_SLOTS, KVCache, Weights, Workspace
+from rollout_kernels.cuda.buffers import REQUEST_SLOTS, TABLE_UPDATES, KVCache, Weights, Workspace
 from rollout_kernels.cuda.communicators import Communicators
+from rollout_kernels.cuda.gemm import Gemms
 from rollout_kernels.cuda.inputs import StepInputs
-from rollout_kernels.cuda.kernels.embedding import scatter
+from rollout_kernels.cuda.kernels.sequence_table import prepare, scatter
 from rollout_kernels.cuda.ops import CudaOps
 from rollout_kernels.cuda.runtime import DeviceProperties, Launch, Program, driver, launch
 from rollout_kernels.cuda.runtime.memory import DeviceMemory, on_drop
-from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, SKINNY_ROWS, Tuning
+from rollout_kernels.cuda.sampler import sampling_program
+from rollout_kernels.cuda.tuning import BUCKETS, PREFILL_TOKENS, StepShape, Tuning, padded
 from rollout_kernels.cuda.vision import Images
 from rollout_kernels.cuda.weights import WeightWriter
-from rollout_kernels.interface.batch import PAGE_SIZE, Batch, Ints, SamplerOutput, Vote, multimodal_of
+from rollout_kernels.interface.batch import Batch, SamplerOutput, Vote, multimodal_of
 from rollout_kernels.interface.device import Device
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.ranks import Ranks
+from rollout_kernels.interface.sequence_table import SEQUENCE_WORDS, Ints, Tables
 
 LAG = 2
+MOST_PROGRAMS = 128  # that are kept besides the graphs
+
+
+class Forward(NamedTuple):
+    inputs: StepInputs
+    run: Callable[[], None]
 
 
 class ModelRunner:
-    """One model's addresses and graphs on one GPU, and the steps that run on them."""
+    """A step is a forward pass, which starts by preparing its inputs, and then a sampling program if any row samples.
+
+    The two are apart so that one graph of each serves any mix of prefill and decode.
+    """
 
     def __init__(
         self, spec: ModelSpec, device: Device, properties: DeviceProperties, max_memory: int | None, ranks: Ranks
@@ -40,8 +52,9 @@ class ModelRunner:
             self.work = Workspace(self.memory, self.tuning, ranks.expert.size)
             self.images = spec.vision and Images(self.runtime, self.memory, self.tuning, self.weights, self.work)
             self.writer = WeightWriter(self.runtime, self.memory, device, self.weights.pointers)
-            self._results, self._results_pointer = self.runtime.host_words((LAG + 1) * REQUEST_SLOTS * 3)
+            self._results, self._results_pointer = self.runtime.host_words((LAG + 1) * REQUEST_SLOTS * 4)
         self.communicators = Communicators(ranks, self.runtime, self.memory, device)
+        self._programs: dict[StepShape, Forward] = {}
         self._steps = 0
         self._id_lists: Ints | None = None
 
@@ -52,63 +65,79 @@ class ModelRunner:
         self.runtime.upload(self.work.frequencies.address, self.tuning.spec.rotary.frequencies)
         self._id_lists = None
 
-    def run(self, batch: Batch) -> Callable[[], SamplerOutput | None]:
-        rows, vote, graphs = len(batch.token_ids), batch.vote, self._graphs
-        self._update_tables(batch)
-        all_decoding = not vote.any_prefilling if vote else batch.sampling is not None
-        replay: Callable[[], None] | None
-        if all_decoding and not multimodal_of(batch):
-            step, replay = graphs[bisect.bisect_left(BUCKETS, vote.most_tokens if vote else rows)]
-        else:
-            step = StepInputs(self.work.inputs, self.tuning, max(rows, 1), decoding=batch.sampling is not None)
-            replay = None
+    def run(self, batch: Batch) -> Callable[[], SamplerOutput]:
+        outputs, forward = batch.output_count, self._forward(batch)
+        self._update_tables(batch.tables)
         self._steps += 1
         first = self._steps % (LAG + 1) * REQUEST_SLOTS
-        words = step.pack(batch, self.cache.place(batch.cache_slots, PAGE_SIZE), first)
-        self.runtime.upload(self.work.inputs.address, words)
-        if replay:
-            replay()
-        else:
-            self.runtime.run(self.program(step, vote, batch))
+        self.runtime.upload(self.work.inputs.address, forward.inputs.pack(batch, first))
+        forward.run()
+        if outputs:
+            self._graphs[1][padded(outputs)]()
         routes = None if batch.routes is None else self._fetch_routes(batch.routes.size)
-        wait, results = self.runtime.mark(), self._results.reshape(-1, 3)[first : first + rows]
+        wait, results = self.runtime.mark(), self._results.reshape(-1, 4)[first : first + outputs]
 
-        def finish() -> SamplerOutput | None:
+        def finish() -> SamplerOutput:
             wait()
             if batch.routes is not None and routes is not None:
                 batch.routes[...] = routes.reshape(batch.routes.shape)
-            if batch.sampling is None:
-                return None
-            token_ids, logprobs, sampling_logprobs = results.T.copy()
+            token_ids, logprobs, sampling_logprobs, _ = results.T.copy()
             return SamplerOutput(token_ids, logprobs.view(np.float32), sampling_logprobs.view(np.float32))
 
         return finish
 
-    def program(self, step: StepInputs, vote: Vote | None = None, batch: Batch | None = None) -> Program:
-        """Without a batch, one that serves any."""
-        ops = CudaOps(
-            self.tuning, self.weights, self.cache, self.work, self._results_pointer, step, self.communicators, vote
-        )
+    def trace(self, shape: StepShape, batch: Batch | None = None) -> tuple[StepInputs, Program]:
+        """A forward pass's launches. Without a batch, they serve any of that shape."""
+        work, inputs = self.work, StepInputs(self.work.inputs, self.tuning, shape)
+        ops = CudaOps(Gemms(self.tuning, self.weights, work), self.cache, inputs, self.communicators, shape)
         if batch:
-            ops.runs_last_layer, ops.on_cached = batch.runs_last_layer, batch.on_cached
+            ops.on_cached = batch.on_cached
             if self.images and (multimodal := multimodal_of(batch)):
-                ops.images = self.images.prepare(multimodal, step.rows)
+                ops.images = self.images.prepare(multimodal, shape.tokens)
+        ops.gemms.launch(
+            prepare,
+            (shape.tokens,),
+            *(inputs.fields.token_ids, work.positions, work.cache_slots, work.output_slots),
+            *(inputs.last_items, inputs.fields.item_indices, inputs.header, inputs.rows),
+            *(work.sequences, work.page_table, self.tuning.spec.max_pages),
+            BLOCK=128,
+            warps=1,
+        )
         self.tuning.spec.forward(ops)
-        return ops.program
+        return inputs, ops.gemms.program
+
+    def _forward(self, batch: Batch) -> Forward:
+        graphs, shape = self._graphs[0], StepShape.of(batch)
+        if batch.on_cached or multimodal_of(batch):  # their launches hold this batch's pages or pixels
+            return self._eager(*self.trace(shape, batch))
+        if shape not in graphs and shape not in self._programs:
+            if len(self._programs) == MOST_PROGRAMS:
+                self._programs.clear()
+            self._programs[shape] = self._eager(*self.trace(shape))
+        return graphs.get(shape) or self._programs[shape]
+
+    def _eager(self, inputs: StepInputs, program: Program) -> Forward:
+        return Forward(inputs, partial(self.runtime.run, program))
 
     @cached_property
-    def _graphs(self) -> list[tuple[StepInputs, Callable[[], None]]]:
-        """Everything is compiled and captured before the first step, so that no later one stalls."""
-        steps = [StepInputs(self.work.inputs, self.tuning, rows, decoding=True) for rows in BUCKETS]
-        small = [rows for rows in BUCKETS if rows <= SKINNY_ROWS] + [PREFILL_TOKENS]
-        prefills = [StepInputs(self.work.inputs, self.tuning, rows, decoding=False) for rows in small]
-        exchange = self.communicators.exchange
-        programs = [
-            self.program(step, Vote(step.rows, True, False, True) if exchange else None) for step in steps + prefills
-        ]
-        self.runtime.compile([*programs, [self._scatter_pages(1)]])
+    def _graphs(self) -> tuple[dict[StepShape, Forward], dict[int, Callable[[], None]]]:
+        """Forward passes, and sampling programs by their outputs. All is compiled and captured before the first step,
+        so that no later one stalls."""
+        exchange, results = self.communicators.exchange, self._results_pointer
+        shapes = [StepShape(size, True, True, Vote(size, True, False, True) if exchange else None) for size in BUCKETS]
+        traced = {shape: self.trace(shape) for shape in shapes}
+        sampling = {
+            size: sampling_program(Gemms(self.tuning, self.weights, self.work), size, results) for size in BUCKETS
+        }
+        _, prefill = self.trace(shapes[0]._replace(tokens=PREFILL_TOKENS, split_kv=False))
+        self.runtime.compile(
+            [*(program for _, program in traced.values()), *sampling.values(), prefill, [self._scatter(1)]]
+        )
         capture = exchange.graph if exchange else lambda _, program: self.runtime.capture(program)
-        return [(step, capture(step.rows, program)) for step, program in zip(steps, programs, strict=False)]
+        forward = {
+            shape: Forward(inputs, capture(shape.tokens, program)) for shape, (inputs, program) in traced.items()
+        }
+        return forward, {size: self.runtime.capture(program) for size, program in sampling.items()}
 
     @cached_property
     def _routes(self) -> np.ndarray:
@@ -122,16 +151,19 @@ class ModelRunner:
         self.runtime.copy(routes.ctypes.data, self.work.experts.routes.address, routes.nbytes)
         return routes
 
-    def _update_tables(self, batch: Batch) -> None:
-        for start in range(0, len(batch.changed_pages), PAGE_UPDATES):
-            entries = batch.changed_pages[start : start + PAGE_UPDATES]
-            pairs = np.array([entries, self.cache.place(batch.page_table.reshape(-1)[entries])], np.int32)
-            self.runtime.upload(self.work.page_updates.address, pairs)
-            self.runtime.run([self._scatter_pages(len(entries))])
-        if batch.id_lists is not self._id_lists:
-            self.memory.require(self.work.id_arena, batch.id_lists.nbytes, "the lists of stop and suppressed ids")
-            self.runtime.upload(self.work.id_lists.address, batch.id_lists)
-            self._id_lists = batch.id_lists
+    def _update_tables(self, tables: Tables) -> None:
+        """The page table follows the sequence table, so that one launch writes words of both."""
+        places = np.concatenate([tables.changed_words, REQUEST_SLOTS * SEQUENCE_WORDS + tables.changed_pages])
+        pages = self.cache.place(tables.pages.reshape(-1)[tables.changed_pages])
+        values = np.concatenate([tables.sequences.view(np.int32)[tables.changed_words], pages])
+        for start in range(0, len(places), TABLE_UPDATES):
+            pairs = np.array([places[start : start + TABLE_UPDATES], values[start : start + TABLE_UPDATES]], np.int32)
+            self.runtime.upload(self.work.table_updates.address, pairs)
+            self.runtime.run([self._scatter(pairs.shape[1])])
+        if tables.id_lists is not self._id_lists:
+            self.memory.require(self.work.id_arena, tables.id_lists.nbytes, "the lists of stop and suppressed ids")
+            self.runtime.upload(self.work.id_lists.address, tables.id_lists)
+            self._id_lists = tables.id_lists
 
-    def _scatter_pages(self, count: int) -> Launch:
-        return launch(scatter, (-(-count // 512),), self.work.page_table, self.work.page_updates, count, BLOCK=512)
+    def _scatter(self, count: int) -> Launch:
+        return launch(scatter, (-(-count // 512),), self.work.sequences, self.work.table_updates, count, BLOCK=512)

@@ -1,19 +1,23 @@
 """Tile shapes and step sizes, worked out from the model's shape and the GPU."""
 
+import bisect
 from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
 from rollout_kernels.cuda.runtime import ITEM_BYTES, DeviceProperties
-from rollout_kernels.interface.batch import PAGE_SIZE
+from rollout_kernels.interface.batch import Batch, Vote
 from rollout_kernels.interface.layers import FP8_BLOCK, Weight
 from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.sequence_table import PAGE_SIZE
 
 PREFILL_TOKENS = 8192
 LOGIT_ROWS = 512  # the head and the sampler take this many rows at a time, which bounds the float32 logits
 LOW_LATENCY_TOKENS = 128  # the most that a rank sends through DeepEP's low-latency kernels, which sizes their buffer
 
-# The rows that decode graphs are captured for. A step is padded to the next one.
+TOKEN_BUDGET = 256  # up to here, GEMMs take little longer than reading their weights
+
+# The tokens that graphs are captured for. A step is padded to the next size.
 BUCKETS = (1, 2, 4, 8, 16, 32, 48, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, 2048, 128))
 BUCKETS += tuple(range(2048, 4097, 256))
 
@@ -21,6 +25,29 @@ BUCKETS += tuple(range(2048, 4097, 256))
 SKINNY_ROWS = 128  # up to here a GEMM is bound by its weights' bytes, and Triton's starts sooner than cuBLAS's
 MOST_SPLITS = 8
 ROW_TILES = 16  # go through all the weights together
+
+
+def padded(tokens: int) -> int:
+    return BUCKETS[bisect.bisect_left(BUCKETS, tokens)] if tokens <= BUCKETS[-1] else -(-tokens // 256) * 256
+
+
+class StepShape(NamedTuple):
+    """All that the launches of a forward pass depend on."""
+
+    tokens: int  # padded
+    split_kv: bool  # attention in parts that are merged, which suits short rows. Long ones fill the GPU by themselves.
+    runs_last_layer: bool
+    vote: Vote | None  # with its tokens padded
+
+    @classmethod
+    def of(cls, batch: Batch) -> "StepShape":
+        vote, tokens = batch.vote, padded(len(batch.token_ids))
+        if vote:
+            vote = vote._replace(most_tokens=padded(vote.most_tokens))
+            tokens = tokens if vote.any_prefilling else vote.most_tokens  # then all ranks run the same graph
+        decodes = batch.output_count or (vote and not vote.any_prefilling)
+        split_kv = tokens <= (BUCKETS[-1] if decodes else 2 * TOKEN_BUDGET)
+        return cls(tokens, split_kv, batch.runs_last_layer or (split_kv and not vote), vote)
 
 
 class GemmTile(NamedTuple):

@@ -13,8 +13,9 @@ from rollout_kernels.cuda.kernels.norm import add_and_norm
 from rollout_kernels.cuda.runtime import ITEM_BYTES, BlasGemm, Call, Launch, Pointer, Program, Runtime, launch
 from rollout_kernels.cuda.runtime.memory import DeviceMemory, Layout
 from rollout_kernels.cuda.tuning import PREFILL_TOKENS, AttentionTile, Tuning
-from rollout_kernels.interface.batch import Clip, Ints, MultimodalInputs, places_in_runs
+from rollout_kernels.interface.batch import Clip, MultimodalInputs, places_in_runs
 from rollout_kernels.interface.layers import Linear, Weight
+from rollout_kernels.interface.sequence_table import Ints
 from rollout_kernels.interface.vision import LayerNorm, VisionSpec, frame_sizes
 
 COLUMNS = 1024  # that one program of a row-wise kernel takes
@@ -208,17 +209,8 @@ class Encoding:
             launch(
                 add_and_norm,
                 (hidden.height,),
-                *(
-                    self._images.features,
-                    None,
-                    None,
-                    None,
-                    None,
-                    hidden.values,
-                    None,
-                    hidden.bias,
-                    self._pointers[norm],
-                ),
+                *(self._images.features, None, None, None, None),
+                *(hidden.values, None, hidden.bias, self._pointers[norm], None),
                 HIDDEN=hidden.width,
                 HIDDEN_BLOCK=next_power_of_2(hidden.width),
                 SPLITS=0,

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollout_kernels.interface.batch import Batch, Ints, SamplerOutput
+from rollout_kernels.interface.batch import Batch, SamplerOutput
 from rollout_kernels.interface.copies import Copy
+from rollout_kernels.interface.sequence_table import Ints
 
 
 class Limits(NamedTuple):
-    request_slots: int  # most rows in a decode step
-    prefill_tokens: int  # most tokens in a prefill step
+    request_slots: int  # most sequences that run at once
+    prefill_tokens: int  # most tokens in a step
+    token_budget: int  # a step of up to this many tokens takes little longer than reading the weights
     lag: int  # steps that may still be running while the next one is planned
     page_bytes: int  # over all layers
 
@@ -110,8 +112,8 @@ class Backend(Protocol):
     def grow_cache(self, pages: int) -> int:
         """Try to hold `pages` pages, keeping their contents. Returns how many are held, which may be more or fewer."""
 
-    def run(self, batch: Batch) -> Callable[[], SamplerOutput | None]:
-        """Queue a step. The function returned waits for it, and gives a decode step's tokens."""
+    def run(self, batch: Batch) -> Callable[[], SamplerOutput]:
+        """Queue a step. The function returned waits for it, and gives the tokens that it drew."""
 
     def release(self, keep_weights: bool) -> None:
         """Wait for queued steps, then give back the cache, the workspace and, unless they are kept, the weights."""

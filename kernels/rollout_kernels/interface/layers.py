@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollout_kernels.interface.batch import Floats
+from rollout_kernels.interface.sequence_table import Floats
 
 FP8_BLOCK = 128  # a scale covers this many channels of a token, and at most this many rows and columns of a weight
 

@@ -31,7 +31,8 @@ class ModelSpec:
     norm_eps: float
     rotary: Rotary
     weights: Sequence[Weight]
-    forward: Callable[[Ops], None]
+    forward: Callable[[Ops], None]  # up to the last norm
+    head: Weight
     routing: Routing | None = None
     scales: Scales = field(default_factory=Scales)
     blank_token: int | None = None  # is embedded as zeros, like the `padding_idx` of a Paddle embedding

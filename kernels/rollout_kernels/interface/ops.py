@@ -13,11 +13,8 @@ class Ops(Protocol):
     """
 
     @property
-    def decoding(self) -> bool: ...
-
-    @property
     def runs_last_layer(self) -> bool:
-        """False if the step may end once the cache is full: it is prefill, and nobody needs its experts or routing."""
+        """False if the step may end once the cache is full: nobody needs its logits, experts or routing."""
 
     @property
     def has_images(self) -> bool:
@@ -41,7 +38,7 @@ class Ops(Protocol):
         """`project_qkv` for MLA. The queries absorb the keys' half of `up`, and so meet the latent."""
 
     def attend(self, queries: Any, layer: int) -> Any:
-        """One softmax over each token's span and its shared span."""
+        """One softmax over each token's whole context."""
 
     def expand_values(self, attended: Any, up: Weight) -> Any:
         """From each head's mean latent to its value."""
@@ -58,5 +55,5 @@ class Ops(Protocol):
         With `image_experts`, split the rows by modality and merge their results. The shared MLP serves both.
         """
 
-    def sample(self, hidden: Any, norm: Weight, head: Weight) -> None:
-        """RMS norm, project to float32 logits and draw each row's token, which its request slot remembers."""
+    def keep_outputs(self, hidden: Any, norm: Weight) -> None:
+        """RMS norm the last token of each row that samples, and keep it for the head."""

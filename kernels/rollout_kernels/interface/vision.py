@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollout_kernels.interface.batch import Clip, Floats, Ints
+from rollout_kernels.interface.batch import Clip
 from rollout_kernels.interface.layers import Linear, Weight
+from rollout_kernels.interface.sequence_table import Floats, Ints
 
 
 class LayerNorm(NamedTuple):

@@ -7,8 +7,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.interface.batch import PAGE_SIZE, Batch, Ints, Spans, pages_for, places_in_runs
+from rollout_kernels.interface.attention import Spans, cascade_spans
+from rollout_kernels.interface.batch import Batch, places_in_runs
 from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.sequence_table import PAGE_SIZE, Ints, cache_slots_of, pages_for
 from rollout_kernels.paddle.runtime.place import Place
 
 RUN_TOKENS = 64  # longer spans are cut, which bounds their scores and skips most of what a causal mask hides
@@ -45,9 +47,10 @@ class Attention:
         self._tiles: list[Tile] = []
         self._result_rows = 0
         own = np.empty((len(batch.token_ids), spec.kv_heads), np.int64)
-        self._plan(batch.spans, batch.page_table, own, causal=True)
+        spans, prefixes = cascade_spans(batch)
+        self._plan(spans, batch.tables.pages, own, causal=True)
         shared = own.copy()  # a token without a shared span merges its own result with itself
-        self._plan(batch.shared, batch.page_table, shared, causal=False)
+        self._plan(prefixes, batch.tables.pages, shared, causal=False)
         self._own = place.upload(own.ravel())
         self._shared = place.upload(shared.ravel()) if (shared != own).any() else None
 
@@ -84,7 +87,7 @@ class Attention:
             key = np.arange(runs.keys.max())
             slot = np.minimum(key, runs.keys - 1)
             slot = runs.start + slot + (slot >= runs.keys_before_gap) * runs.gap_width
-            cache_slots = page_table[runs.request_slot, slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
+            cache_slots = cache_slots_of(page_table, runs.request_slot, slot)
             visible = runs.keys - (runs.tokens - 1 - token) * causal
             mask = (key >= visible.repeat(self._spec.heads // kv_heads, axis=1)[..., None]) * MASKED
             query_rows = (runs.first_token + token) * kv_heads + np.arange(kv_heads)[:, None, None]

@@ -1,4 +1,4 @@
-"""The Paddle backend: its memory, and what it remembers between steps."""
+"""The Paddle backend: its memory."""
 
 import hashlib
 import math
@@ -13,21 +13,18 @@ from paddle import Tensor
 
 from rollout_kernels.frameworks.views import FLOAT_BYTES
 from rollout_kernels.interface.backend import Channel, Limits, Memory, Peer
-from rollout_kernels.interface.batch import FINISHED, PAGE_SIZE, PREVIOUS_TOKEN, Batch, SamplerOutput
+from rollout_kernels.interface.batch import Batch, SamplerOutput
 from rollout_kernels.interface.copies import Copy
 from rollout_kernels.interface.device import CPU, Device
 from rollout_kernels.interface.layers import Weight
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.ranks import Ranks
+from rollout_kernels.interface.sequence_table import PAGE_SIZE
 from rollout_kernels.paddle.channel import HostChannel
-from rollout_kernels.paddle.collectives import Collective
-from rollout_kernels.paddle.moe import EmptyStep, MoE
-from rollout_kernels.paddle.ops import Step
+from rollout_kernels.paddle.runner import REQUEST_SLOTS, ModelRunner
 from rollout_kernels.paddle.runtime.place import open_place
-from rollout_kernels.paddle.sampler import listed_ids
 from rollout_kernels.paddle.weights import copy_on_device, copy_on_host
 
-REQUEST_SLOTS = 512
 PREFILL_TOKENS = 1024
 
 
@@ -43,17 +40,11 @@ class PaddleBackend:
         self._place = open_place(device, spec.dtype, max_memory, self._bytes(spec.weights))
         self._item_bytes = FLOAT_BYTES[spec.dtype]
         page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * self._item_bytes
-        self.limits = Limits(REQUEST_SLOTS, PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
+        self.limits = Limits(REQUEST_SLOTS, PREFILL_TOKENS, token_budget=PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
         self._weights: dict[Weight, Tensor] = {}
         self._cache: list[Tensor] = []  # a layer's is [slots, keys and values]
         self._pages = 0
-        self._features: list[Tensor] = []  # those of the last encoder batch of images, once there was one
-        self._next_tokens = np.full(
-            REQUEST_SLOTS, FINISHED, np.int32
-        )  # what PREVIOUS_TOKEN stands for, by request slot
-        self._tensor_shard = Collective(ranks.tensor, ranks.peers, self._place)
-        self._expert_shard = Collective(ranks.expert, ranks.peers, self._place)
-        self._moe = spec.routing and MoE(spec.routing, self._place, self._weights, ranks.tensor, self._expert_shard)
+        self._runner = ModelRunner(spec, self._place, self._weights, self._cache, ranks)
         self.exchange = "collectives" if ranks.expert.size > 1 else None
 
     def acquire_weights(self) -> None:
@@ -93,8 +84,8 @@ class PaddleBackend:
         pass
 
     def connect(self) -> None:
-        self._tensor_shard.connect()
-        self._expert_shard.connect()
+        self._runner.tensor_shard.connect()
+        self._runner.expert_shard.connect()
 
     def grow_cache(self, pages: int) -> int:
         held, page_bytes = self._pages, self.limits.page_bytes
@@ -109,30 +100,16 @@ class PaddleBackend:
                 self._resize_cache(held + extra)
         return self._pages
 
-    def run(self, batch: Batch) -> Callable[[], SamplerOutput | None]:
-        if self._moe and not len(batch.token_ids):
-            with _plain_arithmetic():
-                self._place.compute(partial(self._spec.forward, EmptyStep(self._moe, batch)))
-            return lambda: None
-        token_ids = np.where(batch.token_ids == PREVIOUS_TOKEN, self._next_tokens[batch.request_slots], batch.token_ids)
+    def run(self, batch: Batch) -> Callable[[], SamplerOutput]:
         with _plain_arithmetic():
-            held = self._weights, self._cache, self._tensor_shard, self._moe
-            step = Step(self._spec, self._place, *held, batch, token_ids, self._features)
-            self._place.compute(partial(self._spec.forward, step))
-        if batch.sampling is None:
-            return lambda: None
-        drawn = step.drawn
-        drawn.token_ids[token_ids < 0] = FINISHED
-        rows, stop_ids = listed_ids(batch.id_lists, batch.sampling.stop_start, batch.sampling.stop_end)
-        self._next_tokens[batch.request_slots] = drawn.token_ids
-        self._next_tokens[batch.request_slots[rows[drawn.token_ids[rows] == stop_ids]]] = FINISHED
-        return lambda: drawn
+            output = self._place.compute(partial(self._runner.run, batch))
+        return lambda: output
 
     def release(self, keep_weights: bool) -> None:
         self._pages = 0
         # Emptied in place, because a traceback may still hold the last step.
         self._cache.clear()
-        self._features.clear()
+        self._runner.features.clear()
         if not keep_weights:
             self._weights.clear()
         self._place.give_back()

@@ -6,8 +6,8 @@ import numpy as np
 from paddle import Tensor
 
 from rollout_kernels.interface.backend import Peer
-from rollout_kernels.interface.batch import PAGE_SIZE, Ints
 from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.sequence_table import PAGE_SIZE, Ints
 from rollout_kernels.paddle.runtime.place import Place
 
 

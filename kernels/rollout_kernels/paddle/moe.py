@@ -1,7 +1,6 @@
 """The routed experts of a layer. The host chooses and sorts; the products are the device's."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import paddle
@@ -115,8 +114,6 @@ class MoE:
 class EmptyStep:
     """Implements `Ops` for a batch of no tokens, in which only the experts have anything to do."""
 
-    decoding = False
-
     def __init__(self, moe: MoE, batch: Batch) -> None:
         self._moe, self.runs_last_layer, self.has_images = moe, batch.runs_last_layer, bool(multimodal_of(batch))
 
@@ -125,8 +122,5 @@ class EmptyStep:
         if image_experts:
             self._moe.serve(image_experts)
 
-    def _skip(self, *arguments: Any, **named: Any) -> None:
-        pass
-
-    embed = place_images = sample = _skip
-    project_qkv = project_mla = attend = expand_values = project_gated = add_projection = _skip
+    def __getattr__(self, op: str) -> Callable[..., None]:
+        return lambda *_: None

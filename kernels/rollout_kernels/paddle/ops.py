@@ -8,21 +8,21 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.interface.batch import Batch, Ints, SamplerOutput, multimodal_of
+from rollout_kernels.interface.batch import Batch, multimodal_of
 from rollout_kernels.interface.layers import Linear, MLAWeights, MoEWeights, Weight
 from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.sequence_table import Ints
 from rollout_kernels.paddle.attention import Attention
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.moe import MoE
 from rollout_kernels.paddle.runtime.place import Place
-from rollout_kernels.paddle.sampler import Sampler
 from rollout_kernels.paddle.vision import Encoding
 
 
-class Step:
+class PaddleOps:
     """Implements `Ops`. A negative entry in `token_ids` marks a finished request slot."""
 
-    drawn: SamplerOutput  # set by `sample`
+    outputs: Tensor  # set by `keep_outputs`
 
     def __init__(
         self,
@@ -47,10 +47,6 @@ class Step:
         self._live_slots = place.upload(batch.cache_slots[live])
         self._attention = Attention(spec, place, batch)
         self._cos, self._sin = self._rotation()
-
-    @property
-    def decoding(self) -> bool:
-        return self._batch.sampling is not None
 
     @property
     def runs_last_layer(self) -> bool:
@@ -133,19 +129,11 @@ class Step:
         gate_up, down = experts.shared
         return self._add(hidden, term + self._multiply(self._gated(inputs, gate_up), down.weight), down.bias)
 
-    def sample(self, hidden: Tensor, norm: Weight, head: Weight) -> None:
-        spec, sampling = self._spec, self._batch.sampling
-        assert sampling is not None
-        hidden, table = _scaled(self._norm(hidden, norm), spec.scales.logits), self._weights[head]
-        if spec.dtype == "float32":
-            logits = self._place.matmul(hidden, table, transpose=True)
-        else:
-            # Paddle would round the logits to the head's dtype, so the head is widened, a tile at a time.
-            rows = max(1, self._place.tile_bytes // (4 * spec.hidden_size))
-            tiles = (table[first : first + rows].astype("float32") for first in range(0, spec.vocab_size, rows))
-            logits = paddle.concat([self._place.matmul(hidden, tile, transpose=True) for tile in tiles], axis=1)
-        sampler = Sampler(self._place, spec.vocab_limit, spec.vocab_limit_is_guess)
-        self.drawn = sampler.draw(logits, sampling, self._batch.id_lists)
+    def keep_outputs(self, hidden: Tensor, norm: Weight) -> None:
+        batch = self._batch
+        if batch.output_count:
+            last_tokens = self._place.upload(batch.query_lens.cumsum()[batch.samples] - 1)
+            self.outputs = _scaled(self._norm(hidden.gather(last_tokens), norm), self._spec.scales.logits)
 
     def _write_cache(self, entries: Tensor, layer: int) -> None:
         entries = self._place.cast(entries, self._spec.dtype)

@@ -1,19 +1,17 @@
-"""Drawing tokens. The passes over the vocabulary are Paddle's; the host decides from their short summaries, in
-float64, where a running sum never steps back or onto a token without mass."""
+"""Drawing tokens. The passes over the vocabulary are Paddle's; the host decides from their short summaries."""
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from rollout_kernels.interface.batch import (
+from rollout_kernels.interface.batch import SamplerOutput, places_in_runs
+from rollout_kernels.interface.sequence_table import (
     BEYOND_LIMIT,
     BROKEN,
     PADDING_PROBABILITY,
     SAMPLING_BLOCK,
     Ints,
-    SamplerOutput,
-    Sampling,
-    places_in_runs,
+    noise,
 )
 from rollout_kernels.paddle.runtime.place import Place
 
@@ -33,30 +31,29 @@ class Sampler:
     def __init__(self, place: Place, vocab_limit: int, limit_is_guess: bool) -> None:
         self._place, self._vocab_limit, self._limit_is_guess = place, vocab_limit, limit_is_guess
 
-    def draw(self, logits: Tensor, sampling: Sampling, id_lists: Ints) -> SamplerOutput:
+    def draw(self, logits: Tensor, sequences: np.ndarray, id_lists: Ints) -> SamplerOutput:
         rows, vocab_size = logits.shape
         count = max(1, self._place.tile_bytes // (4 * vocab_size))
         parts = []
         for first in range(0, rows, count):
             tile = slice(first, min(first + count, rows))
-            parts.append(self._draw(logits[tile], Sampling._make(field[tile] for field in sampling), id_lists))
+            parts.append(self._draw(logits[tile], sequences[tile], id_lists))
         return SamplerOutput(*(np.concatenate(field) for field in zip(*parts, strict=True)))
 
-    def _draw(self, logits: Tensor, sampling: Sampling, id_lists: Ints) -> SamplerOutput:
+    def _draw(self, logits: Tensor, sequences: np.ndarray, id_lists: Ints) -> SamplerOutput:
         finite = np.isfinite(logits.sum(-1).numpy())
         if not finite.all():
             logits = paddle.where(logits.isfinite(), logits, paddle.zeros_like(logits))
-        greedy = sampling.temperature == 0
-        temperature = np.where(greedy, 1, np.maximum(sampling.temperature, COLDEST))
+        greedy = sequences["temperature"] == 0
+        temperature = np.where(greedy, 1, np.maximum(sequences["temperature"], COLDEST))
         scores = allowed = self._scores(logits, temperature)
         all_mass = mass = scores.exp()
-        if (unbanned := self._ban(logits, sampling, id_lists)) is not logits:
+        if (unbanned := self._ban(logits, sequences, id_lists)) is not logits:
             allowed = self._scores(unbanned, temperature)  # anew, for a banned token may have held all the mass
             mass = allowed.exp()
-        mass = self._filter(allowed, mass, sampling, always=allowed is not scores)
+        mass = self._filter(allowed, mass, sequences, always=allowed is not scores)
 
-        # Only the likeliest tokens of a greedy row are left, and draws of zero take the first.
-        tokens, kept = self._pick(mass, sampling.block_draw * ~greedy, sampling.token_draw * ~greedy)
+        tokens, kept = self._pick(mass, sequences)
         total = kept if mass is all_mass else self._total(all_mass)
         logprobs = self._take(scores, tokens) - np.log(total)
         sampling_logprobs = np.where(greedy, 0, self._take(allowed, tokens) - np.log(kept))
@@ -72,29 +69,30 @@ class Sampler:
         scores = logits - logits.max(-1, keepdim=True)
         return scores if (temperature == 1).all() else scores / self._column(temperature)
 
-    def _ban(self, logits: Tensor, sampling: Sampling, id_lists: Ints) -> Tensor:
+    def _ban(self, logits: Tensor, sequences: np.ndarray, id_lists: Ints) -> Tensor:
         if self._vocab_limit < logits.shape[1]:
             logits = logits[:, : self._vocab_limit].contiguous()
-        rows, ids = listed_ids(id_lists, sampling.ban_start, sampling.ban_end)
+        end = np.where(sequences["length"] < sequences["min_length"], sequences["stop_end"], sequences["stop_start"])
+        rows, ids = listed_ids(id_lists, sequences["ban_start"], end)
         if not len(rows):
             return logits
         places = self._place.upload(rows * self._vocab_limit + ids)
         never = self._place.upload(np.full(len(rows), -np.inf, np.float32))
         return logits.flatten().scatter(places, never).reshape(logits.shape)
 
-    def _filter(self, scores: Tensor, mass: Tensor, sampling: Sampling, always: bool) -> Tensor:
+    def _filter(self, scores: Tensor, mass: Tensor, sequences: np.ndarray, always: bool) -> Tensor:
         """Zero the mass of what top-k, top-p, min-p and greedy decoding drop. Each sets a floor under the scores."""
-        random = sampling.temperature > 0
+        random = sequences["temperature"] > 0
         floors = np.where(random, LOWEST, np.float32(0))
-        rows = np.flatnonzero(random & (sampling.top_k > 0) & (sampling.top_k < self._vocab_limit))
+        rows = np.flatnonzero(random & (sequences["top_k"] > 0) & (sequences["top_k"] < self._vocab_limit))
         if len(rows):
-            top_k = sampling.top_k[rows]
+            top_k = sequences["top_k"][rows]
             highest = self._highest(scores, rows, top_k.max())
             floors[rows] = np.maximum(highest[np.arange(len(rows)), top_k - 1], LOWEST)
 
-        rows = np.flatnonzero(random & (sampling.top_p < 1))
+        rows = np.flatnonzero(random & (sequences["top_p"] < 1))
         if len(rows):
-            wanted = sampling.top_p * self._total(self._keep(scores, mass, floors))
+            wanted = sequences["top_p"] * self._total(self._keep(scores, mass, floors))
         # Most nuclei are small, so look at a few tokens first and sort further only for rows that need it.
         count = NUCLEUS_GUESS
         while len(rows):
@@ -105,16 +103,17 @@ class Sampler:
             rows = rows[~found & (count < self._vocab_limit)]
             count *= 16
 
-        floors = np.maximum(floors, np.log(sampling.min_p))
+        floors = np.maximum(floors, np.log(sequences["min_p"]))
         return self._keep(scores, mass, floors) if always or (floors > LOWEST).any() else mass
 
-    def _pick(self, mass: Tensor, block_draw: np.ndarray, token_draw: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _pick(self, mass: Tensor, sequences: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's token, and its whole mass."""
         blocks = self._blocks(mass)
         block_mass = blocks.sum(-1).numpy()
-        block = _first_beyond(block_mass, block_draw)
+        block = _race(block_mass, sequences, -1 - np.arange(block_mass.shape[1]))
         chosen = self._place.upload(np.arange(len(block)) * block_mass.shape[1] + block)
-        token = _first_beyond(blocks.reshape([-1, SAMPLING_BLOCK]).gather(chosen).numpy(), token_draw)
+        ids = block[:, None] * SAMPLING_BLOCK + np.arange(SAMPLING_BLOCK)
+        token = _race(blocks.reshape([-1, SAMPLING_BLOCK]).gather(chosen).numpy(), sequences, ids)
         return block * SAMPLING_BLOCK + token, block_mass.sum(-1, np.float64)
 
     def _total(self, mass: Tensor) -> np.ndarray:
@@ -140,7 +139,6 @@ class Sampler:
         return self._place.upload(values.astype(np.float32)[:, None])
 
 
-def _first_beyond(mass: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """In each row, the first place where the running mass exceeds that share of the whole."""
-    running = mass.cumsum(-1, np.float64)
-    return (running > share[:, None] * running[:, -1:]).argmax(-1)
+def _race(mass: np.ndarray, sequences: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """In each row, the place with the highest mass / noise. Only the likeliest are left of a greedy one: the first."""
+    return np.where(sequences["temperature"][:, None] == 0, mass > 0, mass / noise(sequences, ids)).argmax(-1)

@@ -111,7 +111,7 @@ def test_expandable_segments_change_nothing(setting):
 
 
 def test_a_full_size_model_is_accurate_and_holds_little_asleep():
-    from rollout_examples.benchmark import SHAPES
+    from rollout_examples.workloads import SHAPES
 
     torch.manual_seed(0)
     with torch.device("cuda"):

@@ -1,18 +1,16 @@
 """Each backend's attention, driven through the `Backend` protocol, against a plain softmax in float64."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from tiny import FAMILIES
+from bare_backend import batch_of, open_backend
 
-from rollout import RolloutEngine
 from rollout_kernels.frameworks.views import numpy_dtype
-from rollout_kernels.interface.batch import PAGE_SIZE, Batch, Sampling, Spans, pages_for
-from rollout_kernels.interface.copies import Copy
 from rollout_kernels.interface.layers import Linear, MLAConfig, MLAWeights, Rotary, Weight
 from rollout_kernels.interface.model import ModelSpec
-from rollout_kernels.interface.ranks import Ranks
+from rollout_kernels.interface.sequence_table import SEQUENCE, pages_for
 
 VOCAB, PAGES, MAX_PAGES = 997, 640, 160
 GQA = {"heads": 6, "kv_heads": 2, "head_dim": 24}
@@ -23,9 +21,9 @@ HOPPER_MLA = {"heads": 16, "kv_heads": 1, "head_dim": 64, "mla": MLAConfig(512, 
 @dataclass
 class Sequence:
     slot: int
-    prefix_len: int
     pages: list
-    token_ids: list  # those that are cached
+    token_ids: list
+    cached: int
 
 
 def unit(values):
@@ -55,14 +53,12 @@ class Layer:
             rotary=Rotary(np.zeros(dim // 2, np.float32), 1.0, False),
             weights=list(self.weights.values()),
             forward=self.forward,
+            head=self.weights["table"],
         )
-        self.backend = RolloutEngine(FAMILIES["llama"], **options)._placement.open(self.spec, None, Ranks())
-        self.backend.acquire_weights()
-        copies = [Copy(index, False, 0, w.shape[0], w, 0) for index, w in enumerate(self.spec.weights)]
-        assert not self.backend.write_weights([array.astype("float32") for array in values.values()], copies)
-        self.backend.acquire_workspace()
-        assert self.backend.grow_cache(PAGES) >= PAGES
+        self.backend = open_backend(options, self.spec, values.values(), PAGES)
         self.free_pages, self.sequences = self.rng.permutation(PAGES).tolist(), []
+        self.records, self.new_slots = np.zeros(64, SEQUENCE), []
+        self.page_table = np.zeros((64, MAX_PAGES), np.int32)
 
     def forward(self, ops):
         table, norm, qkv, *mla = self.weights.values()
@@ -72,47 +68,35 @@ class Layer:
         else:
             queries = ops.project_qkv(hidden, norm, Linear(qkv), None, 0)
         self.attended = ops.attend(queries, 0)
-        if ops.decoding:
-            ops.sample(hidden, norm, table)
+        ops.keep_outputs(hidden, norm)
 
     def sequence(self, prefix_len, sibling=None):
-        """With a sibling, whose prefix must be cached, it starts after that."""
+        """With a sibling it starts after the prefix, which that one computes, in this step at the latest."""
         pages = sibling.pages[: pages_for(prefix_len)] if sibling else []
-        token_ids = sibling.token_ids[:prefix_len] if sibling else []
-        self.sequences.append(Sequence(len(self.sequences), prefix_len, pages, token_ids))
-        return self.sequences[-1]
+        token_ids = sibling.token_ids[:prefix_len] if sibling else self.rng.integers(VOCAB, size=prefix_len).tolist()
+        self.sequences.append(sequence := Sequence(len(self.sequences), pages, token_ids, prefix_len * bool(sibling)))
+        pages += [self.free_pages.pop() for _ in range(pages_for(prefix_len) - len(pages))]
+        self.records[sequence.slot]["prefix_len"], self.records[sequence.slot]["length"] = prefix_len, sequence.cached
+        self.new_slots.append(sequence.slot)
+        return sequence
 
-    def step(self, rows, shared=()):
-        """`rows` are sequences with their query lengths; a decode step's are sequences alone."""
-        decoding = isinstance(rows[0], Sequence)
-        rows = [(sequence, 1) for sequence in rows] if decoding else rows
-        tokens, spans, expected = [], [], []
+    def step(self, rows, samples=True):
+        """`rows` are sequences with their query lengths."""
+        token_ids, fields, expected = [], [], []
         for sequence, count in rows:
-            first = len(tokens)
-            for token in self.rng.integers(VOCAB, size=count).tolist():
-                position = len(sequence.token_ids)
-                slot = position + (position >= sequence.prefix_len) * (-sequence.prefix_len % PAGE_SIZE)
-                if slot // PAGE_SIZE == len(sequence.pages):
-                    sequence.pages.append(self.free_pages.pop())
-                sequence.token_ids.append(token)
-                cache_slot = sequence.pages[slot // PAGE_SIZE] * PAGE_SIZE + slot % PAGE_SIZE
-                tokens.append((token, position, sequence.slot, cache_slot))
-                expected.append(self.reference(sequence.token_ids))
-            sharing = any(start <= first < start + size for start, size in shared)
-            start = pages_for(sequence.prefix_len) * PAGE_SIZE * sharing
-            spans.append((first, count, sequence.slot, start, slot + 1, sequence.prefix_len))
-        prefixes = [(first, size, rows[first][0].slot, 0, *[rows[first][0].prefix_len] * 2) for first, size in shared]
-        table = np.zeros((len(self.sequences), MAX_PAGES), np.int32)
-        for sequence in self.sequences:
-            table[sequence.slot, : len(sequence.pages)] = sequence.pages
-        ones, zeros = np.ones(len(rows), np.float32), np.zeros(len(rows), np.int32)
-        sampling = Sampling(ones, ones, *[ones * 0] * 3, *[zeros] * 5) if decoding else None
-        columns = (Spans(*np.array(each, np.int32).reshape(-1, 6).T) for each in (spans, prefixes))
-        changed = np.arange(table.size, dtype=np.int32)
-        batch = Batch(*np.array(tokens, np.int32).T, *columns, table, changed, zeros[:0], sampling)
-        self.backend.run(batch)()
+            end, prefix_len = sequence.cached + count, self.records[sequence.slot]["prefix_len"]
+            sequence.token_ids += self.rng.integers(VOCAB, size=max(end - len(sequence.token_ids), 0)).tolist()
+            while len(sequence.pages) < pages_for(prefix_len) + pages_for(end - prefix_len):
+                sequence.pages.append(self.free_pages.pop())
+            self.page_table[sequence.slot, : len(sequence.pages)] = sequence.pages
+            token_ids += sequence.token_ids[sequence.cached : end]
+            expected += [self.reference(sequence.token_ids[: index + 1]) for index in range(sequence.cached, end)]
+            fields.append((sequence.slot, count, sequence.cached, samples))
+            sequence.cached = end
+        self.backend.run(batch_of(token_ids, fields, self.records, self.new_slots, self.page_table))()
+        self.new_slots = []
         tolerance = 2e-5 if self.spec.dtype == "float32" else 1e-2
-        np.testing.assert_allclose(self.result(len(tokens)), expected, atol=tolerance, rtol=tolerance)
+        np.testing.assert_allclose(self.result(len(token_ids)), expected, atol=tolerance, rtol=tolerance)
 
     def result(self, tokens):
         if hasattr(self.attended, "numpy"):
@@ -146,37 +130,43 @@ def layer(request, anywhere):
     return Layer(anywhere, "float32", **request.param)
 
 
-def check_ragged_rows(layer, lengths):
+def check_ragged_rows(layer, lengths, samples=True):
+    """The second step's rows run from the prefix across the gap."""
     sequences = [layer.sequence(length) for length in lengths]
-    layer.step([(sequence, (length + 1) // 2) for sequence, length in zip(sequences, lengths, strict=True)])
-    layer.step([(sequence, length // 2) for sequence, length in zip(sequences, lengths, strict=True) if length > 1])
-    layer.step(sequences)
+    layer.step([(sequence, (length + 1) // 2) for sequence, length in zip(sequences, lengths, strict=True)], samples)
+    layer.step([(sequence, length // 2 + 2) for sequence, length in zip(sequences, lengths, strict=True)], samples)
+    layer.step([(sequence, 1) for sequence in sequences])
 
 
 def check_shared_prompts(layer, groups):
-    firsts = [layer.sequence(length) for length, _ in groups]
-    layer.step([(first, first.prefix_len) for first in firsts])
-    rows, shared = [], []
-    for first, (length, size) in zip(firsts, groups, strict=True):
-        shared += [(len(rows), size)] * (size > 1)
-        rows += [first, *(layer.sequence(length, first) for _ in range(size - 1))]
-    layer.step([(row, count) for row, count in zip(rows, [15, 16, 1, 31], strict=False)])
+    """Prefill beside its siblings' first tokens, then later turns beside decode, then decode alone."""
+    rows = []
+    for length, size in groups:
+        first = layer.sequence(length)
+        rows += [(first, length + 1), *((layer.sequence(length, first), 1) for _ in range(size - 1))]
+    layer.step(rows)
+    layer.step([(row, count) for (row, _), count in zip(rows, itertools.cycle([14, 1, 35, 1, 1, 15]))])
     for _ in range(2):
-        layer.step(rows, shared)
+        layer.step([(row, 1) for row, _ in rows])
 
 
-def test_ragged_rows_that_end_around_page_borders(layer):
-    check_ragged_rows(layer, [1, 15, 16, 17, 33, 70])
+@pytest.mark.parametrize("split_kv", [True, False], ids=["short steps", "long steps"])
+def test_ragged_rows_that_end_around_page_borders(layer, split_kv, monkeypatch):
+    monkeypatch.setattr("rollout_kernels.cuda.tuning.TOKEN_BUDGET", 256 * split_kv)
+    check_ragged_rows(layer, [1, 15, 16, 17, 50], samples=split_kv)
 
 
 def test_a_prompt_that_rows_share_and_its_gap(layer):
-    check_shared_prompts(layer, [(21, 3), (5, 1), (32, 2)])
+    check_shared_prompts(layer, [(21, 3), (5, 1), (16, 2)])
 
 
 def test_a_context_that_is_long_enough_to_be_split(anywhere):
     layer = Layer(anywhere, "float32", heads=2, kv_heads=1, head_dim=16)
-    check_shared_prompts(layer, [(290, 2)])
-    check_ragged_rows(layer, [300])
+    first = layer.sequence(290)
+    sibling, alone = layer.sequence(290, first), layer.sequence(0)
+    layer.step([(first, 290), (alone, 300)], samples=False)
+    layer.step([(first, 1), (sibling, 1), (alone, 1)])
+    layer.step([(first, 3), (sibling, 1), (alone, 20)])
 
 
 @pytest.mark.gpu
@@ -184,4 +174,5 @@ def test_a_context_that_is_long_enough_to_be_split(anywhere):
 def test_half_precision_at_full_width(sizes):
     layer = Layer({"device": "gpu:0"}, "float16", **sizes)
     check_ragged_rows(layer, [1, 16, 17, 129, 700])
+    check_ragged_rows(layer, [1, 16, 17, 129, 1100], samples=False)
     check_shared_prompts(layer, [(900, 40), (77, 1), (64, 3)])

@@ -1,15 +1,21 @@
-"""Each backend's sampler, driven through the `Backend` protocol, against a float64 statement of `Sampling`."""
+"""Each backend's sampler, driven through the `Backend` protocol, against a float64 statement of its definition."""
 
 import numpy as np
 import pytest
-from tiny import FAMILIES
+from bare_backend import batch_of, open_backend, write_weights
 
-from rollout import RolloutEngine
-from rollout_kernels.interface.batch import BROKEN, FINISHED, PREVIOUS_TOKEN, SAMPLING_BLOCK, Batch, Sampling, Spans
-from rollout_kernels.interface.copies import Copy
+from rollout_kernels.interface.batch import PREVIOUS_TOKEN
 from rollout_kernels.interface.layers import Rotary, Weight
 from rollout_kernels.interface.model import ModelSpec
-from rollout_kernels.interface.ranks import Ranks
+from rollout_kernels.interface.sequence_table import (
+    BROKEN,
+    FINISHED,
+    GOLDEN_GAMMA,
+    MIXERS,
+    SAMPLING_BLOCK,
+    SEQUENCE,
+    noise,
+)
 
 ROWS = 16
 
@@ -17,7 +23,7 @@ ROWS = 16
 class Head:
     """A model with no layers, whose token i gives row i of the logits."""
 
-    def __init__(self, options, logits, limit):
+    def __init__(self, options, logits, limit, rows=ROWS):
         self.logits, self.limit = logits.astype(np.float32), limit
         vocab = logits.shape[1]
         table, norm, head = Weight("table", (vocab, ROWS)), Weight("norm", (ROWS,)), Weight("head", (vocab, ROWS))
@@ -31,75 +37,59 @@ class Head:
             norm_eps=1e-20,
             rotary=Rotary(np.ones(8, np.float32), 1.0, False),
             weights=[table, norm, head],
-            forward=lambda ops: ops.decoding and ops.sample(ops.embed(table), norm, head),
+            forward=lambda ops: ops.keep_outputs(ops.embed(table), norm),
+            head=head,
         )
-        self.backend = RolloutEngine(FAMILIES["llama"], **options)._placement.open(spec, None, Ranks())
-        self.backend.acquire_weights()
         # The norm turns a one-hot row into 4 times that.
-        values = [np.eye(vocab, ROWS, dtype=np.float32), np.ones(ROWS, np.float32), self.logits.T / 4]
-        self.write(values, spec.weights)
-        self.backend.acquire_workspace()
-        self.backend.grow_cache(ROWS)
-        self.norm = norm
-
-    def write(self, values, weights):
-        copies = [Copy(index, False, 0, w.shape[0], w, 0) for index, w in enumerate(weights)]
-        assert not self.backend.write_weights(values, copies)
+        self.backend = open_backend(options, spec, [np.eye(vocab, ROWS), np.ones(ROWS), self.logits.T / 4], rows)
+        self.norm, self.rows = norm, rows
 
     def draw(self, token_ids=None, id_lists=(), seed=0, **settings):
-        rng, rows = np.random.default_rng(seed), np.arange(ROWS, dtype=np.int32)
-        floats = {
-            "temperature": 1,
-            "top_p": 1,
-            "min_p": 0,
-            "block_draw": rng.random(ROWS),
-            "token_draw": rng.random(ROWS),
-        }
-        self.sampling = Sampling(
-            *(
-                np.broadcast_to(settings.get(name, floats.get(name, 0)), ROWS).astype("f4" if name in floats else "i4")
-                for name in Sampling._fields
-            )
-        )
-        self.id_lists, zero = np.array(id_lists, np.int32), rows * 0
-        spans = Spans(rows, zero + 1, rows, zero, zero + 1, zero)
-        token_ids = rows if token_ids is None else zero + token_ids
-        shared = Spans(*[rows[:0]] * 6)
-        batch = Batch(
-            token_ids, zero, rows, rows * 16, spans, shared, rows[:, None], rows, self.id_lists, self.sampling
-        )
-        return self.backend.run(batch)()
+        """With `token_ids`, the sequences of the last draw go on."""
+        slots = np.arange(self.rows, dtype=np.int32)
+        if token_ids is None:
+            self.sequences, self.id_lists = np.zeros(self.rows, SEQUENCE), np.array(id_lists, np.int32)
+            keys = np.random.default_rng(seed).integers(2**64, size=self.rows, dtype=np.uint64)
+            for name, values in ({"temperature": 1, "top_p": 1, "key": keys} | settings).items():
+                self.sequences[name] = values
+            self.sequences["stop_end"] = np.maximum(self.sequences["stop_end"], self.sequences["stop_start"])
+        rows = [(slot, 1, length, True) for slot, length in zip(slots, self.sequences["length"], strict=True)]
+        new, token_ids = (slots, slots % ROWS) if token_ids is None else ([], slots * 0 + token_ids)
+        drawn = self.backend.run(batch_of(token_ids, rows, self.sequences, new, slots[:, None], self.id_lists))()
+        self.sequences["length"] += 1
+        return drawn
 
     def check(self, **settings):
         drawn = self.draw(**settings)
-        for row in range(ROWS):
-            asked = Sampling(*(field[row] for field in self.sampling))
-            logprobs, kept = distributions(self.logits[row], asked, self.id_lists, self.limit)
-            token = drawn.token_ids[row]
+        for row, token in enumerate(drawn.token_ids):
+            sequence = self.sequences[row : row + 1]
+            logprobs, kept = distributions(self.logits[row], sequence[0], self.id_lists, self.limit)
             assert kept[token] > 0
             assert drawn.logprobs[row] == pytest.approx(logprobs[token], abs=2e-5, rel=1e-5)
             assert drawn.sampling_logprobs[row] == pytest.approx(np.log(kept[token]), abs=5e-5, rel=1e-5)
-            start = token // SAMPLING_BLOCK * SAMPLING_BLOCK
-            block = kept[start : start + SAMPLING_BLOCK].sum()
-            assert -1e-4 <= asked.block_draw - kept[:start].sum() <= block + 1e-4
-            assert -1e-4 <= asked.token_draw - kept[start:token].sum() / block <= kept[token] / block + 2e-3
+            blocks = np.pad(kept, (0, -len(kept) % SAMPLING_BLOCK)).reshape(-1, SAMPLING_BLOCK)
+            block, place = divmod(token, SAMPLING_BLOCK)
+            races = blocks.sum(1) / noise(sequence, -1 - np.arange(len(blocks)))[0]
+            assert races[block] > 0.999 * races.max()
+            races = blocks[block] / noise(sequence, token - place + np.arange(SAMPLING_BLOCK))[0]
+            assert races[place] > 0.999 * races.max()
         return drawn
 
 
 def distributions(logits, asked, id_lists, limit):
-    scores = logits.astype(np.float64) / (asked.temperature or 1)
+    scores = logits.astype(np.float64) / (asked["temperature"] or 1)
     logprobs = scores - np.logaddexp.reduce(scores)
-    scores[limit:] = scores[id_lists[asked.ban_start : asked.ban_end]] = -np.inf
+    scores[limit:] = scores[id_lists[asked["ban_start"] : asked["stop_start"]]] = -np.inf
     scores -= scores.max()
     mass = np.exp(scores)
-    if asked.temperature == 0:
+    if asked["temperature"] == 0:
         return logprobs, (np.arange(len(mass)) == mass.argmax()).astype(float)
-    if asked.top_k:
-        mass[scores < np.sort(scores)[-min(asked.top_k, len(mass))]] = 0
-    if asked.top_p < 1:
+    if asked["top_k"]:
+        mass[scores < np.sort(scores)[-min(asked["top_k"], len(mass))]] = 0
+    if asked["top_p"] < 1:
         falling = np.argsort(-scores)
-        mass[scores < scores[falling[np.searchsorted(mass[falling].cumsum(), asked.top_p * mass.sum())]]] = 0
-    mass[mass < asked.min_p] = 0
+        mass[scores < scores[falling[np.searchsorted(mass[falling].cumsum(), asked["top_p"] * mass.sum())]]] = 0
+    mass[mass < asked["min_p"]] = 0
     return logprobs, mass / mass.sum()
 
 
@@ -122,7 +112,7 @@ def test_filters_and_bans_follow_the_definition(anywhere):
     head = Head(anywhere, logits, limit=2900)
     head.check()
     likeliest = np.unique(np.argsort(logits[:, :2900])[:, -90:])
-    head.check(**MIXED, id_lists=likeliest, ban_start=3, ban_end=np.resize([3, len(likeliest), 40], ROWS))
+    head.check(**MIXED, id_lists=likeliest, ban_start=3, stop_start=np.resize([3, len(likeliest), 40], ROWS))
 
 
 def test_a_large_vocabulary_follows_the_definition(native):
@@ -138,10 +128,49 @@ def test_more_candidates_than_a_tile_holds_follow_the_definition(anywhere, step)
     Head(anywhere, logits, limit=40000).check(top_p=np.resize([0.9, 0.3, 1], ROWS), top_k=np.resize([0, 30000], ROWS))
 
 
-def test_ties_stay_and_extreme_draws_take_a_kept_token(anywhere):
-    head = Head(anywhere, np.round(spread_logits(2100) / 4) * 4, limit=2100)
-    extreme = np.resize([0, 1 - 2**-24], ROWS)
-    head.check(**MIXED, block_draw=extreme, token_draw=extreme)
+def test_ties_stay(anywhere):
+    Head(anywhere, np.round(spread_logits(2100) / 4) * 4, limit=2100).check(**MIXED)
+
+
+def key_with_noise(token, bits):
+    """Inverts the generator: the key with which that token's noise, at length 1, comes from these 64 bits."""
+    for counter in (token, 1):
+        for shift, mixer in zip((31, 27, 30), (*MIXERS[::-1], 1), strict=True):
+            bits = (bits ^ bits >> shift ^ bits >> 2 * shift) * pow(mixer, -1, 2**64) % 2**64
+        bits = (bits - counter * GOLDEN_GAMMA) % 2**64
+    return bits
+
+
+def test_the_rarest_tokens_are_drawn_when_their_noise_is_as_rare(anywhere):
+    """With uniforms of 24 or even 32 bits, a token of probability 2^-40 would never be drawn."""
+    logits = np.full((ROWS, 40), -1e4)
+    logits[:, 0], logits[:, 7] = 0, -40 * np.log(2)
+    exponents = np.resize([8, 12, 34, 44], ROWS).tolist()  # the noise is 2 ** (exponent - 64)
+    keys = [key_with_noise(7, 2**exponent + row) for row, exponent in enumerate(exponents)]
+    assert Head(anywhere, logits, limit=40).check(key=keys).token_ids.tolist() == [7, 7, 0, 0] * 4
+    logits[:, 0] = -1e4  # the only one, with the highest noise
+    assert (Head(anywhere, logits, limit=40).check(key=key_with_noise(7, 2**64 - 1)).token_ids == 7).all()
+
+
+def test_draws_follow_the_distribution_down_to_its_rare_tokens(native):
+    """Classes of tokens, spread over the blocks, with a thousandfold range of probability."""
+    classes, rows, rounds = np.arange(3000) % 250, 512, 200
+    logits = -0.028 * classes
+    head, counts = Head(native, np.tile(logits, (ROWS, 1)), limit=3000, rows=rows), np.zeros(3000)
+    for seed in range(rounds // 10):
+        for turn in range(10):  # other keys, and other positions under one key
+            counts += np.bincount(head.draw(0 if turn else None, seed=seed).token_ids, minlength=3000)
+    expected = np.exp(logits) / np.exp(logits).sum() * counts.sum()
+    for bins in (classes // 10, np.arange(3000) // 125):
+        found, due = np.bincount(bins, counts), np.bincount(bins, expected)
+        assert due.min() > 20 and ((found - due) ** 2 / due).sum() < 52  # chi-squared with 24 degrees, at 0.1%
+
+
+def test_nearly_equal_distributions_mostly_draw_the_same_token(native):
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(ROWS, 3000))
+    first, second = (Head(native, logits + shift * rng.normal(size=logits.shape), 3000, 512) for shift in (0, 0.05))
+    assert (first.draw().token_ids == second.draw().token_ids).mean() > 0.9
 
 
 def test_filters_keep_the_likeliest_at_any_temperature(anywhere):
@@ -158,17 +187,17 @@ def test_a_certain_token_has_logprob_zero(anywhere):
     assert not drawn.sampling_logprobs.any()
 
 
-def test_a_seat_stays_finished_after_a_stop_id(anywhere):
+def test_a_sequence_stays_finished_after_a_stop_id(anywhere):
     head = Head(anywhere, np.roll(np.eye(ROWS), 1, axis=1) * 200, limit=ROWS)  # token i leads to i + 1
-    stops = {"id_lists": [9, 2, 5], "stop_start": 1, "stop_end": 3}
+    stops = {"id_lists": [9, 2, 5], "ban_start": 1, "stop_start": 1, "stop_end": 3}
     assert head.draw(**stops).token_ids[:6].tolist() == [1, 2, 3, 4, 5, 6]
-    assert head.draw(PREVIOUS_TOKEN, **stops).token_ids[:9].tolist() == [2, FINISHED, 4, 5, FINISHED, 7, 8, 9, 10]
-    assert head.draw(PREVIOUS_TOKEN, **stops).token_ids[:5].tolist() == [FINISHED, FINISHED, 5, FINISHED, FINISHED]
+    assert head.draw(PREVIOUS_TOKEN).token_ids[:9].tolist() == [2, FINISHED, 4, 5, FINISHED, 7, 8, 9, 10]
+    assert head.draw(PREVIOUS_TOKEN).token_ids[:5].tolist() == [FINISHED, FINISHED, 5, FINISHED, FINISHED]
 
 
 def test_logits_that_overflow_are_reported(anywhere):
     logits = np.zeros((ROWS, 40))
     logits[3, 7] = logits[5, 39] = 1e38  # the second is in a padding row
     head = Head(anywhere, logits, limit=30)
-    head.write([np.full(ROWS, 100, np.float32)], [head.norm])
+    write_weights(head.backend, [np.full(ROWS, 100)], [head.norm])
     assert np.flatnonzero(head.draw(top_p=0.9).token_ids == BROKEN).tolist() == [3, 5]

@@ -8,18 +8,19 @@ import triton
 import triton.language as tl
 
 from rollout_kernels.cuda.kernels.pdl import prefetch, start_next, wait_for_inputs
-from rollout_kernels.interface import batch
+from rollout_kernels.interface import sequence_table
 
-PAGE_SIZE = tl.constexpr(batch.PAGE_SIZE)
+PAGE_SIZE = tl.constexpr(sequence_table.PAGE_SIZE)
 
 # An item is the fields of `Spans` and then which of its rows' partial results it makes. A list starts with its length.
+FIRST_TOKEN, TOKEN_COUNT, REQUEST_SLOT, START, END, GAP, PART = map(tl.constexpr, range(7))
 ITEM_WIDTH = tl.constexpr(8)
 PREFETCH_PAGES = tl.constexpr(4)
 
 
 @triton.constexpr_function
 def _page_width(groups: int, dim: int, rotated: int) -> int:
-    return batch.PAGE_SIZE * (dim + rotated if rotated else 2 * groups * dim)
+    return sequence_table.PAGE_SIZE * (dim + rotated if rotated else 2 * groups * dim)
 
 
 @triton.jit
@@ -126,12 +127,16 @@ def _attend_item(
     token = tl.arange(0, BLOCK_M) // RATIO
     head = tl.program_id(0) * RATIO + tl.arange(0, BLOCK_M) % RATIO
     channel = tl.arange(0, DIM_BLOCK)[None, :]
-    row, count, request_slot = tl.load(item) + token, tl.load(item + 1), tl.load(item + 2)
-    start, end, gap = tl.multiple_of(tl.load(item + 3), PAGE_SIZE), tl.load(item + 4), tl.load(item + 5)
+    row, count, request_slot = (
+        tl.load(item + FIRST_TOKEN) + token,
+        tl.load(item + TOKEN_COUNT),
+        tl.load(item + REQUEST_SLOT),
+    )
+    start, end, gap = tl.multiple_of(tl.load(item + START), PAGE_SIZE), tl.load(item + END), tl.load(item + GAP)
     keys = cache if ROTATED else cache + tl.program_id(0) * _page_width(1, DIM, 0)
     pages = page_table + request_slot.to(tl.int64) * max_pages
     opening = look_up(pages, start, end, BLOCK_N)
-    result_row = row if first_parts is None else tl.load(first_parts + row, token < count, 0) + tl.load(item + 6)
+    result_row = row if first_parts is None else tl.load(first_parts + row, token < count, 0) + tl.load(item + PART)
     if WAIT and not CAUSAL and DIM % 8 == 0 and not ROTATED:  # memory is idle while the queries are made
         slot = start + tl.arange(0, 128) * PAGE_SIZE
         wanted = (slot < end) & (tl.arange(0, 128) < PREFETCH_PAGES)
@@ -238,8 +243,8 @@ def attend_and_merge(
             wait_for_inputs(PDL)
         return
     item = items + (index + 1) * ITEM_WIDTH
-    row = tl.load(item)
-    first, count = tl.load(first_parts + row), tl.load(item + 6)
+    row = tl.load(item + FIRST_TOKEN)
+    first, count = tl.load(first_parts + row), tl.load(item + PART)
     _, _, lse, result = _attend_item(
         item, None, queries, cache, page_table, max_pages,
         HEADS, GROUPS, DIM, ROTATED, DIM_BLOCK, BLOCK_M, BLOCK_N, False, False,

@@ -3,17 +3,17 @@
 import triton
 import triton.language as tl
 
-from rollout_kernels.interface import batch
+from rollout_kernels.interface import sequence_table
 
-BLOCK = tl.constexpr(batch.SAMPLING_BLOCK)
+BLOCK = tl.constexpr(sequence_table.SAMPLING_BLOCK)
 TILE_ROWS = tl.constexpr(16)  # this many blocks of logits fit in a program's registers
 CLOSE = tl.constexpr(1e-7)  # logits are tied if they, and their base-2 exponents too, differ by less
 
 
 @triton.jit
-def load_blocks(logits: tl.tensor, blocks: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+def load_blocks(logits: tl.tensor, blocks: tl.tensor, vocab: tl.tensor) -> tl.tensor:
     token = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    return tl.load(logits + token, token < LIMIT, float("-inf"))
+    return tl.load(logits + token, token < vocab, float("-inf"))
 
 
 @triton.jit
@@ -37,19 +37,19 @@ def bisect(
 
 @triton.jit
 def likely_window(
-    logits: tl.tensor, low: tl.tensor, top: tl.tensor, scale: tl.tensor, dropped: tl.tensor, LIMIT: tl.constexpr
+    logits: tl.tensor, low: tl.tensor, top: tl.tensor, scale: tl.tensor, dropped: tl.tensor, vocab: tl.tensor
 ) -> tl.tuple:
     """Levels between which the mass from the bottom up probably reaches `dropped`, going by a sample of blocks.
 
     If the sample shows few logits above `low`, the window is all of them.
     """
-    STRIDE: tl.constexpr = LIMIT // (TILE_ROWS * BLOCK)
+    stride = vocab // (TILE_ROWS * BLOCK)
     bottom, ceiling = low, top
-    if STRIDE > 0:
-        values = load_blocks(logits, tl.arange(0, TILE_ROWS) * STRIDE, LIMIT)
-        if tl.sum((values >= low).to(tl.int32)) * STRIDE > 4 * BLOCK:
+    if stride > 0:
+        values = load_blocks(logits, tl.arange(0, TILE_ROWS) * stride, vocab)
+        if tl.sum((values >= low).to(tl.int32)) * stride > 4 * BLOCK:
             masses = tl.exp2((values - top) * scale)
-            total, share = tl.sum(masses), dropped * (TILE_ROWS * BLOCK / LIMIT)
+            total, share = tl.sum(masses), dropped * (TILE_ROWS * BLOCK / vocab)
             bottom = bisect(values, masses, low, top, total - 0.93 * share, 0.02 / scale)
             ceiling = bisect(values, masses, bottom, top, total - 1.07 * share, 0.02 / scale) + 0.02 / scale
     return bottom, tl.minimum(ceiling, top)
@@ -64,7 +64,7 @@ def find_cutoff(
     window: tl.tuple,
     scale: tl.tensor,
     target: tl.tensor,
-    LIMIT: tl.constexpr,
+    vocab: tl.tensor,
     COUNTING: tl.constexpr,
 ) -> tl.tensor:
     """As `bisect`, over a whole row. If COUNTING, every logit has a mass of 1.
@@ -78,11 +78,11 @@ def find_cutoff(
     while high - low > close:
         from_bottom = tl.zeros((BLOCK,), tl.float32)
         free = column
-        for first in range(0, LIMIT, TILE_ROWS * BLOCK):
+        for first in range(0, vocab, TILE_ROWS * BLOCK):
             blocks = ()  # type: tl.tuple  # loaded first, because a load cannot move above a store
             for index in tl.static_range(TILE_ROWS):
                 token = first + index * BLOCK + column
-                blocks += (tl.load(logits + token, token < LIMIT, float("-inf")),)
+                blocks += (tl.load(logits + token, token < vocab, float("-inf")),)
             for index in tl.static_range(TILE_ROWS):
                 values = blocks[index]
                 from_bottom += tl.where(values >= bottom, 1.0 if COUNTING else tl.exp2((values - top) * scale), 0.0)

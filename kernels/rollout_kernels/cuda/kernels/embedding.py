@@ -1,20 +1,9 @@
-"""The start of a step: its tables and its embedding."""
+"""The start of a forward pass."""
 
 import triton
 import triton.language as tl
 
 from rollout_kernels.cuda.kernels.pdl import start_next, wait_for_inputs
-from rollout_kernels.interface import batch
-
-PREVIOUS_TOKEN = tl.constexpr(batch.PREVIOUS_TOKEN)
-
-
-@triton.jit
-def scatter(target: tl.tensor, pairs: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, PDL: tl.constexpr) -> None:
-    """target[index] = value, for `count` indices followed by as many values."""
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    wait_for_inputs(PDL)
-    tl.store(target + tl.load(pairs + i, i < count), tl.load(pairs + count + i, i < count), i < count)
 
 
 @triton.jit
@@ -24,10 +13,8 @@ def embed(
     live: tl.tensor,
     table: tl.tensor,
     frequencies: tl.tensor,
-    last_tokens: tl.tensor,
     token_ids: tl.tensor,
     positions: tl.tensor,
-    request_slots: tl.tensor,
     HIDDEN: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
@@ -40,10 +27,8 @@ def embed(
     """Also works out, once for all layers, each token's cosines and sines and whether its sequence is running."""
     row = tl.program_id(0)
     wait_for_inputs(PDL)
-    start_next(PDL)
+    start_next(PDL)  # only now, so that later kernels can read what `prepare` wrote before they wait
     token = tl.load(token_ids + row)
-    if token == PREVIOUS_TOKEN:
-        token = tl.load(last_tokens + tl.load(request_slots + row))
     tl.store(live + row, (token >= 0).to(tl.int32))
     column = tl.arange(0, HIDDEN_BLOCK)
     values = tl.load(

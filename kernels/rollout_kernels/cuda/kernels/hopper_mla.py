@@ -9,7 +9,20 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from rollout_kernels.cuda.kernels.attention import ITEM_WIDTH, is_written, look_up, slot_places, softmax_step
+from rollout_kernels.cuda.kernels.attention import (
+    END,
+    FIRST_TOKEN,
+    GAP,
+    ITEM_WIDTH,
+    PART,
+    REQUEST_SLOT,
+    START,
+    TOKEN_COUNT,
+    is_written,
+    look_up,
+    slot_places,
+    softmax_step,
+)
 from rollout_kernels.cuda.kernels.pdl import start_next, wait_for_inputs
 
 # Triton 3.6 has only the second names, and 3.9 only the first.
@@ -28,7 +41,11 @@ def _rows(item: gl.tensor, HEADS: gl.constexpr, GROUPS: gl.constexpr, LAYOUT: gl
     """Each of the tile's rows as a row of the batch and a head, and whether it is in use."""
     RATIO: gl.constexpr = HEADS // GROUPS
     index = gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT))
-    return gl.load(item) + index // RATIO, gl.program_id(0) * RATIO + index % RATIO, index // RATIO < gl.load(item + 1)
+    return (
+        gl.load(item + FIRST_TOKEN) + index // RATIO,
+        gl.program_id(0) * RATIO + index % RATIO,
+        index // RATIO < gl.load(item + TOKEN_COUNT),
+    )
 
 
 @gluon.jit
@@ -63,8 +80,8 @@ def _attend_item(
     rotated = gl.allocate_shared_memory(TYPE, [2, TILE, ROTATED], SHARED)
     chances = gl.allocate_shared_memory(TYPE, [TILE, TILE], SHARED)
 
-    start, end, gap = gl.load(item + 3), gl.load(item + 4), gl.load(item + 5)
-    pages = page_table + gl.load(item + 2).to(gl.int64) * max_pages
+    start, end, gap = gl.load(item + START), gl.load(item + END), gl.load(item + GAP)
+    pages = page_table + gl.load(item + REQUEST_SLOT).to(gl.int64) * max_pages
     offset = gl.arange(0, TILE, gl.SliceLayout(1, LOADS))
     row, head, used = _rows(item, HEADS, GROUPS, LOADS)
     _fetch(query, rotated_query, queries + (row * HEADS + head) * (DIM + ROTATED), used)
@@ -72,7 +89,9 @@ def _attend_item(
     _fetch(latents.index(0), rotated.index(0), cache + places, is_written(start + offset, end, gap))
     upcoming = look_up(pages, start + TILE, end, TILE)
 
-    last_visible = _rows(item, HEADS, GROUPS, SCORES)[0] + end - gl.load(item) - gl.load(item + 1)
+    last_visible = (
+        _rows(item, HEADS, GROUPS, SCORES)[0] + end - gl.load(item + FIRST_TOKEN) - gl.load(item + TOKEN_COUNT)
+    )
     highest = gl.full([TILE], float("-inf"), gl.float32, gl.SliceLayout(1, SCORES))
     masses, total = gl.zeros([TILE, TILE], gl.float32, SCORES), gl.zeros([TILE, DIM], gl.float32, RESULTS)
     for first in range(start, end, TILE):
@@ -151,7 +170,7 @@ def attend(
         )
         row, head, used = _rows(item, HEADS, GROUPS, RESULTS)
         if first_parts is not None:
-            row = gl.load(first_parts + row, used, 0) + gl.load(item + 6)
+            row = gl.load(first_parts + row, used, 0) + gl.load(item + PART)
             gl.store(lses + row * HEADS + head, highest + gl.log2(mass), used)
         _store(out, row * HEADS + head, used, total * (1 / mass)[:, None])
 
@@ -180,7 +199,7 @@ def attend_and_merge(
             item, queries, cache, page_table, max_pages, HEADS, GROUPS, DIM, ROTATED, False
         )
         row, head, used = _rows(item, HEADS, GROUPS, RESULTS)
-        first, count = gl.load(first_parts + gl.load(item)), gl.load(item + 6)
+        first, count = gl.load(first_parts + gl.load(item + FIRST_TOKEN)), gl.load(item + PART)
         if count > 0:
             wait_for_inputs(PDL)
         for part in range(first, first + count):

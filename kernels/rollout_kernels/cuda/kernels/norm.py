@@ -19,6 +19,7 @@ def add_and_norm(
     parts: tl.tensor,
     bias: tl.tensor,
     gain: tl.tensor,
+    out_rows: tl.tensor,
     HIDDEN: tl.constexpr,
     HIDDEN_BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -27,6 +28,7 @@ def add_and_norm(
     EPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """With `out_rows`, each row goes to that row of `normed`, or nowhere if it is negative."""
     column = tl.arange(0, HIDDEN_BLOCK)
     inside = column < HIDDEN
     places = tl.program_id(0) * HIDDEN + column
@@ -38,7 +40,8 @@ def add_and_norm(
         values += PARTS_SCALE * projected(parts, bias, column, inside, tl.num_programs(0), HIDDEN, SPLITS)
         tl.store(residual + places, values, inside)
     values *= tl.rsqrt(tl.sum(values * values) / HIDDEN + EPS) * SCALE * gains
-    tl.store(normed + places, values, inside)
+    out_row = tl.program_id(0) if out_rows is None else tl.load(out_rows + tl.program_id(0))
+    tl.store(normed + out_row * HIDDEN + column, values, inside & (out_row >= 0))
     if unrounded is not None:
         tl.store(unrounded + places, values, inside)
     if quantised is not None:

@@ -1,7 +1,7 @@
 """Programmatic dependent launch: a kernel starts while the one before it is still running.
 
-Before `wait_for_inputs` a kernel may read only weights and what the host uploaded, and may write nothing. At least
-one of its programs must wait, or the next kernel could overtake the one before. Without PDL these do nothing.
+Before `wait_for_inputs` a kernel may read only weights and the step's prepared inputs, and may write nothing. At
+least one of its programs must wait, or the next kernel could overtake the one before. Without PDL these do nothing.
 """
 
 import triton

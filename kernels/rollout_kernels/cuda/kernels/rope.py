@@ -5,9 +5,9 @@ import triton.language as tl
 
 from rollout_kernels.cuda.kernels.gemm import projected
 from rollout_kernels.cuda.kernels.pdl import start_next, wait_for_inputs
-from rollout_kernels.interface import batch
+from rollout_kernels.interface import sequence_table
 
-PAGE_SIZE = tl.constexpr(batch.PAGE_SIZE)
+PAGE_SIZE = tl.constexpr(sequence_table.PAGE_SIZE)
 
 
 @triton.jit

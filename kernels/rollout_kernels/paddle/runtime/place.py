@@ -76,9 +76,9 @@ class Place(ABC):
     def give_back(self) -> None:
         """Pass freed memory on from Paddle's allocator to whoever needs it."""
 
-    def compute(self, step: Callable[[], None]) -> None:
+    def compute(self, step: Callable[[], Any]) -> Any:
         """Run a step, with whatever its GEMMs need."""
-        step()
+        return step()
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.astype(dtype)
@@ -170,8 +170,8 @@ class HostPlace(Place):
         self._has_mkl = False
         self._threads = Threads()
 
-    def compute(self, step: Callable[[], None]) -> None:
-        self._threads.during(step)
+    def compute(self, step: Callable[[], Any]) -> Any:
+        return self._threads.during(step)
 
     def empty(self, shapes: Sequence[tuple[int, ...]], dtype: str) -> list[Tensor]:
         ends = np.cumsum([math.prod(shape) for shape in shapes])

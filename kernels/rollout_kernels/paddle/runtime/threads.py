@@ -84,10 +84,10 @@ class Threads:
         self._helpers: list[threading.Thread] = []
         self._open_queue()
 
-    def during(self, step: Callable[[], None]) -> None:
+    def during(self, step: Callable[[], Any]) -> Any:
         try:
             self.count = OPENBLAS.hold(self)
-            step()
+            return step()
         finally:
             OPENBLAS.release(self)
 
