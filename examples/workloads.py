@@ -132,7 +132,7 @@ def floor_seconds(config: dict[str, Any] | str, samples: Sequence[Sample]) -> fl
         if "_proj" in weight.name and weight.name.startswith("layers.") and len(weight.shape) == 2:
             sizes[bool(shard_spec.experts)] += math.prod(weight.shape)
     (dense, experts), head = sizes, spec.hidden_size * spec.vocab_size
-    chosen = spec.routing.top_k / spec.routing.experts if spec.routing else 0
+    chosen = spec.moe.top_k / spec.moe.experts if spec.moe else 0
     steps = max(int(sample.response_mask.sum()) for sample in samples)
     rows, replied, cached = np.zeros((3, steps))
     groups: dict[Any, tuple[int, int]] = {}  # a prompt's length, and its last step

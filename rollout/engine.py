@@ -84,7 +84,7 @@ class RolloutEngine:
                 max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
                 seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
                 replica=lambda: coordinator.replica,
-                routing=decoder.routing,
+                moe=decoder.moe,
                 vision=config.vision,
             )
             max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page

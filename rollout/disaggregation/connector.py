@@ -115,9 +115,9 @@ class PrefillClient:
             return [self._routes(prompt) for prompt in prompts]
 
     def _routes(self, prompt: PrefillRequest) -> np.ndarray | None:
-        if not (prompt.routed and (routing := self._spec.routing)):
+        if not (prompt.routed and (moe := self._spec.moe)):
             return None
-        self._connection.fill(routes := np.empty((prompt.wanted_tokens, routing.layers, routing.top_k), np.int16))
+        self._connection.fill(routes := np.empty((prompt.wanted_tokens, moe.layers, moe.top_k), np.int16))
         return routes
 
 

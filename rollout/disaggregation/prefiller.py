@@ -83,5 +83,5 @@ class Prefiller:
 
     def _sequence(self, index: int, prompt: PrefillRequest, outbox: deque[Sequence]) -> Sequence:
         group = SequenceGroup(prompt.ids, index, prompt, SamplingParams(), IdRules((), ()), None, outbox)
-        group.images, routing = prompt.images, self._spec.routing
-        return Sequence(group, 0, budget=0, key=0, routes=no_routes(routing) if routing and prompt.routed else None)
+        group.images, moe = prompt.images, self._spec.moe
+        return Sequence(group, 0, budget=0, key=0, routes=no_routes(moe) if moe and prompt.routed else None)

@@ -103,7 +103,7 @@ def receive_prompt(
     if (
         header.arrays[0] != ("token_ids", "int32", (length,))
         or header.held_pages >= pages_for(length - 1)
-        or (header.routed and not spec.routing)
+        or (header.routed and not spec.moe)
         or (header.arrays[1:] and not vision)
     ):
         raise connection.malformed(f"{header!r:.200}, not a prompt")

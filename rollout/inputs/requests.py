@@ -19,7 +19,7 @@ from rollout.models.vision import Vision
 from rollout.results import Sample, check_sample
 from rollout.sampling import SamplingParams, stream_key
 from rollout.scheduling.sequence import IdRules, Sequence, SequenceGroup, no_routes
-from rollout_kernels.interface.layers import Routing
+from rollout_kernels.interface.layers import MoEConfig
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -34,7 +34,7 @@ class Requests:
     max_model_len: int
     seed: int
     replica: Callable[[], int | tuple[int, ...]]  # asked at each call, as a process group may have started since
-    routing: Routing | None
+    moe: MoEConfig | None
     vision: Vision | None = None
     calls: int = 0
 
@@ -147,9 +147,9 @@ class Requests:
     def _no_routes(self, params: SamplingParams) -> np.ndarray | None:
         if not params.return_routing:
             return None
-        if self.routing is None:
+        if self.moe is None:
             raise RequestError("return_routing needs a model with experts")
-        return no_routes(self.routing)
+        return no_routes(self.moe)
 
     def _stop_strings(self, params: SamplingParams) -> StopStrings | None:
         return self._stop_compiler.compile(tuple(params.stop)) if params.stop else None

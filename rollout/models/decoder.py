@@ -31,7 +31,7 @@ class Decoder(LayerBuilder):
         return list(self.shard_specs)
 
     @property
-    def routing(self) -> MoEConfig | None:
+    def moe(self) -> MoEConfig | None:
         return self.config.moe and self.config.moe._replace(expert_size=self._widest_expert)
 
     def spec(self, dtype: str, vocab_limit: int, max_pages: int) -> ModelSpec:
@@ -52,7 +52,7 @@ class Decoder(LayerBuilder):
             weights=self.weights,
             forward=self.forward,
             head=self.head,
-            routing=self.routing,
+            moe=self.moe,
             scales=config.scales,
             blank_token=config.blank_token,
             mla=config.mla,

@@ -21,7 +21,7 @@ class BatchBuilder:
     """
 
     def __init__(self, slots: RequestSlots, limits: Limits, spec: ModelSpec) -> None:
-        self._slots, self._limits, self._routing = slots, limits, spec.routing
+        self._slots, self._limits, self._moe = slots, limits, spec.moe
         self._encoder_cache = spec.vision and EncoderCache(spec.vision, limits.request_slots, limits.prefill_tokens)
         self._queue: deque[tuple[int, Ints]] = deque()  # request slots, with their tokens. The first has some.
         self.queued_tokens = 0
@@ -108,8 +108,8 @@ class BatchBuilder:
         slots, samples = self._slots, np.arange(len(request_slots)) < len(sampling)
         batch = Batch(token_ids, request_slots, query_lens, slots.computed[request_slots], samples, slots.tables())
         slots.computed[request_slots] += query_lens
-        if self._routing and self._routed[request_slots].any():
-            batch.routes = np.empty((len(token_ids), self._routing.layers, self._routing.top_k), np.int16)
+        if self._moe and self._routed[request_slots].any():
+            batch.routes = np.empty((len(token_ids), self._moe.layers, self._moe.top_k), np.int16)
         if self._encoder_cache:
             batch.multimodal = self._encoder_cache.plan(batch, lambda slot: slots.sequences[slot].group.images)
         return batch

@@ -10,7 +10,7 @@ import numpy as np
 from rollout.inputs.images import PromptImages
 from rollout.inputs.stop_strings import StopStrings
 from rollout.sampling import SamplingParams
-from rollout_kernels.interface.layers import Routing
+from rollout_kernels.interface.layers import MoEConfig
 from rollout_kernels.interface.sequence_table import Ints, pages_for
 
 TOKEN = np.dtype([("id", "i4"), ("logprob", "f4"), ("sampling_logprob", "f4"), ("version", "i8")])
@@ -22,8 +22,8 @@ FAULTS = {
 _NO_TOKENS = np.empty(0, TOKEN)
 
 
-def no_routes(routing: Routing) -> np.ndarray:
-    return np.empty((0, routing.layers, routing.top_k), np.int16)
+def no_routes(moe: MoEConfig) -> np.ndarray:
+    return np.empty((0, moe.layers, moe.top_k), np.int16)
 
 
 class IdRules(NamedTuple):

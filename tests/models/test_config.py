@@ -70,7 +70,7 @@ def test_the_sparse_layers_are_those_of_transformers(family, change):
         decoder = Decoder(parse_config(fields), Ranks())
         assert [isinstance(layer.mlp, MoEWeights) for layer in decoder.layers] == sparse
         assert sum(np.prod(weight.shape) for weight in decoder.weights) == model.num_parameters()
-        assert (decoder.spec("float32", 9, 1).routing is not None) == any(sparse)
+        assert (decoder.spec("float32", 9, 1).moe is not None) == any(sparse)
 
 
 def test_ernies_router_and_its_bias_stay_in_float32():

@@ -66,7 +66,7 @@ def joined(ranks, tensor, expert):
         pieces = [rank.weights[name] for rank in ranks]
         if ".experts." in name:
             name = name.removesuffix(".weight")
-            pieces = [piece.reshape(spec.routing.experts // expert, -1, piece.shape[1]) for piece in pieces]
+            pieces = [piece.reshape(spec.moe.experts // expert, -1, piece.shape[1]) for piece in pieces]
             if expert > 1:
                 state[name] = np.concatenate(pieces[:expert])
                 continue
@@ -135,7 +135,7 @@ def test_the_ranks_hold_the_whole_model_between_them_from_any_layout(family, ten
 )
 def test_the_spec_has_this_ranks_sizes(family, tensor, expert, sizes):
     spec = Rank(MOE_FAMILIES[family], 3, tensor, expert).spec
-    assert (spec.heads, spec.kv_heads, spec.intermediate_size, spec.routing.expert_size) == sizes
+    assert (spec.heads, spec.kv_heads, spec.intermediate_size, spec.moe.expert_size) == sizes
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ from rollout_kernels.cuda.tuning import (
     Tuning,
 )
 from rollout_kernels.frameworks.views import FP8
-from rollout_kernels.interface.layers import FP8_BLOCK, Routing, Weight
+from rollout_kernels.interface.layers import FP8_BLOCK, MoEConfig, Weight
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.sequence_table import PAGE_SIZE, SAMPLING_BLOCK, SEQUENCE_WORDS, Ints
 
@@ -90,16 +90,16 @@ class KVCache:
 
 
 class ExpertSpace:
-    def __init__(self, layout: Layout, spec: ModelSpec, routing: Routing, ranks: int) -> None:
-        take, top_k = layout.take, routing.top_k
-        self.routing, self.held = routing, routing.experts // ranks
+    def __init__(self, layout: Layout, spec: ModelSpec, moe: MoEConfig, ranks: int) -> None:
+        take, top_k = layout.take, moe.top_k
+        self.moe, self.held = moe, moe.experts // ranks
         self.rows_per_rank = max(PREFILL_TOKENS // ranks // 16 * 16, 4 * LOW_LATENCY_TOKENS)  # exchanged at a time
         self.rows = ranks * self.rows_per_rank
         exact = any(weight.dtype == "float32" and len(weight.shape) == 2 for weight in spec.weights)
         self.unrounded = take("float32", PREFILL_TOKENS * exact, spec.hidden_size)  # for a float32 router
         self.choices = take("int64", PREFILL_TOKENS, top_k)
         self.weights = take("float32", PREFILL_TOKENS, top_k)
-        self.routes = take("int32", PREFILL_TOKENS, routing.layers, top_k)
+        self.routes = take("int32", PREFILL_TOKENS, moe.layers, top_k)
         self.mixed = take(spec.dtype, PREFILL_TOKENS, spec.hidden_size)
         self.counts = take("int32", next_power_of_2(self.held))
         self.lists = take("int32", self.held, self.rows)
@@ -109,11 +109,11 @@ class ExpertSpace:
             take("int64", remote, top_k),
             take("float32", remote, top_k),
         )
-        pairs = max(self.rows * top_k, routing.experts * LOW_LATENCY_TOKENS * (ranks > 1))
-        self.gated = take(spec.dtype, pairs, routing.expert_size)
+        pairs = max(self.rows * top_k, moe.experts * LOW_LATENCY_TOKENS * (ranks > 1))
+        self.gated = take(spec.dtype, pairs, moe.expert_size)
         self.results = take(spec.dtype, pairs, spec.hidden_size)
-        sorted_rows = routing.experts * LOW_LATENCY_TOKENS * (ranks > 1)
-        self.inputs = [(max(self.rows, sorted_rows), spec.hidden_size), (pairs, routing.expert_size)]  # their shapes
+        sorted_rows = moe.experts * LOW_LATENCY_TOKENS * (ranks > 1)
+        self.inputs = [(max(self.rows, sorted_rows), spec.hidden_size), (pairs, moe.expert_size)]  # their shapes
 
 
 class Workspace:
@@ -143,7 +143,7 @@ class Workspace:
         projected = spec.heads * (spec.head_dim + (spec.mla.key_dim if spec.mla else 0)) + spec.slot_width
         query_rank, value_dim = (spec.mla.query_rank, spec.mla.value_dim) if spec.mla else (0, spec.head_dim)
         widest = max(2 * spec.intermediate_size, projected, query_rank + spec.slot_width, spec.hidden_size)
-        widest = max(widest, 2 * spec.routing.experts if spec.routing else 0)
+        widest = max(widest, 2 * spec.moe.experts if spec.moe else 0)
         self.live = take("int32", tokens)
         self.angles = take("float32", tokens, spec.head_dim)
         self.residual = take("float32", tokens, spec.hidden_size)
@@ -165,10 +165,10 @@ class Workspace:
         self.block_masses = take("float32", LOGIT_ROWS, self.blocks)
         self.gathered = take("float32", LOGIT_ROWS, TILE_ROWS.value, SAMPLING_BLOCK)
         self.banned = take("float32", LOGIT_ROWS, 3)
-        if spec.routing:
-            self.experts = ExpertSpace(layout, spec, spec.routing, expert_ranks)
+        if spec.moe:
+            self.experts = ExpertSpace(layout, spec, spec.moe, expert_ranks)
         if spec.quantization:
             self.quantised_normed = Quantised.take(layout, (tokens, spec.hidden_size))
             deepest = max(spec.intermediate_size, spec.heads * value_dim, query_rank)
-            self.quantised = Quantised.take(layout, (tokens, deepest), *(self.experts.inputs if spec.routing else ()))
+            self.quantised = Quantised.take(layout, (tokens, deepest), *(self.experts.inputs if spec.moe else ()))
         self.size = layout.size

@@ -46,7 +46,7 @@ class Communicators:
         framework = type(group).__module__.partition(".")[0]
         library = find_library(framework, spec, self._runtime.properties, shard.size) if self.ranks.deep_ep else None
         if all(peers.gather(library is not None)) and library:
-            size = DeepEPBuffer(library, spec.hidden_size, space.routing.experts, shard.size)
+            size = DeepEPBuffer(library, spec.hidden_size, space.moe.experts, shard.size)
             return DeepEPBufferManager(size, group, peers, self._runtime, self._memory, self._device)
         from rollout_kernels.cuda.nccl import NcclExchange
 

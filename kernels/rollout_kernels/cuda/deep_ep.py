@@ -50,7 +50,7 @@ def find_library(framework: str, spec: ModelSpec, properties: DeviceProperties, 
     except ImportError:
         return None
     fits = spec.dtype == DTYPE and spec.hidden_size in library.HIDDEN_SIZES and ranks in RANK_COUNTS
-    fits = fits and spec.routing is not None and spec.routing.top_k <= library.MOST_CHOICES
+    fits = fits and spec.moe is not None and spec.moe.top_k <= library.MOST_CHOICES
     return library if fits and properties.capability >= 90 else None
 
 
@@ -125,7 +125,7 @@ class DeepEPBufferManager:
 
         def action() -> None:
             with self._on_stream():
-                top_k = held.space.routing.top_k
+                top_k = held.space.moe.top_k
                 tokens = self._lend(routed.tokens, routed.rows, self._size.hidden_size)
                 choices, weights = (self._lend(p, routed.rows, top_k) for p in (routed.choices, routed.weights))
                 try:

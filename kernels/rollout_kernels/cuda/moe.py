@@ -40,7 +40,7 @@ class HeldExperts:
     def run(self, routed: Routed, first_held: int = 0) -> Program:
         """Choices count from `first_held`. Those of other ranks' experts add nothing."""
         space, held, hidden = self.space, self.space.held, self.tuning.spec.hidden_size
-        top_k = space.routing.top_k
+        top_k = space.moe.top_k
         pairs = routed.rows * top_k
         listing = space.counts, space.lists, routed.choices, pairs, first_held, space.rows
         summing = routed.out, space.results, routed.choices, routed.weights, first_held
@@ -58,13 +58,13 @@ class HeldExperts:
 
     def _gemms(self, tokens: Pointer, counts: Pointer, lists: Pointer | None, capacity: int, pairs: int) -> Program:
         space, gemms = self.space, Gemms(self.tuning, self.weights, self.work)
-        tile = self.tuning.expert_gemm(pairs / space.routing.experts)
+        tile = self.tuning.expert_gemm(pairs / space.moe.experts)
         tiles = min(space.held, pairs) + pairs // tile.rows
         for out, inputs, weight, gated in (
             (space.gated, tokens, self.experts.gate_up, True),
             (space.results, space.gated, self.experts.down, False),
         ):
-            stacked, pairs_per_input = weight.shape[0] // space.held, space.routing.top_k if gated and lists else 1
+            stacked, pairs_per_input = weight.shape[0] // space.held, space.moe.top_k if gated and lists else 1
             rows = pairs // pairs_per_input if lists else space.held * capacity
             gemms.launch(
                 kernels.expert_gemm,

@@ -105,7 +105,7 @@ class NcclExchange:
     def mix(self, routed: Routed, held: HeldExperts, all_decoding: bool) -> Program:
         ranks, space = self._communicator, self._space
         tokens, choices, weights = space.received
-        values, pairs = routed.rows * self._hidden, routed.rows * space.routing.top_k
+        values, pairs = routed.rows * self._hidden, routed.rows * space.moe.top_k
         everyone = Routed(routed.rows * ranks.shard.size, tokens, choices, weights, out=tokens)
         return [
             ranks.all_gather(tokens, routed.tokens, values),

@@ -149,7 +149,7 @@ class CudaOps:
         normed = self._norm(hidden, norm, space.unrounded if experts.router.dtype else None)
         if image_experts and images:
             self._mix(space.mixed, experts, images.text_live, layer)
-            self._mix(images.mixed, image_experts, images.image_live, layer, first_id=space.routing.experts)
+            self._mix(images.mixed, image_experts, images.image_live, layer, first_id=space.moe.experts)
             self.program += images.merging
         else:
             self._mix(space.mixed, experts, self.work.live, layer)
@@ -224,18 +224,18 @@ class CudaOps:
         )
         total = vote.most_tokens if vote else self.step.tokens
         self._route(experts, live, total, layer, first_id)
-        held, top_k = HeldExperts(self.tuning, self.gemms.weights, self.work, experts), space.routing.top_k
+        held, top_k = HeldExperts(self.tuning, self.gemms.weights, self.work, experts), space.moe.top_k
         all_decoding = (
             vote is not None and not (vote.any_prefilling or vote.any_images) and total <= space.rows_per_rank
         )
         for first in range(0, total, space.rows_per_rank):
-            routing = space.choices.plus(first * top_k), space.weights.plus(first * top_k)
+            chosen = space.choices.plus(first * top_k), space.weights.plus(first * top_k)
             count = min(total - first, space.rows_per_rank)
-            routed = Routed(count, self.work.normed.plus(first * size), *routing, out.plus(first * size))
+            routed = Routed(count, self.work.normed.plus(first * size), *chosen, out.plus(first * size))
             self.program += exchange.mix(routed, held, all_decoding) if exchange else held.run(routed)
 
     def _route(self, experts: MoEWeights, live: Pointer, total: int, layer: int, first_id: int) -> None:
-        space, count, routing = self.work.experts, self.step.tokens, self.work.experts.routing
+        space, count, moe = self.work.experts, self.step.tokens, self.work.experts.moe
         inputs = space.unrounded if experts.router.dtype else self.work.normed
         logits, _, splits = self.gemms.project(inputs, Linear(experts.router), count, exact=True)
         sharers = self.communicators.ranks.tensor if self.communicators.exchange else Shard()
@@ -244,16 +244,16 @@ class CudaOps:
             (total,),
             *(space.choices, space.weights, space.routes, logits, self._pointer(experts.choice_bias), live),
             *(count, *sharers, layer, first_id),
-            LAYERS=routing.layers,
-            EXPERTS=routing.experts,
-            EXPERT_BLOCK=next_power_of_2(routing.experts),
-            TOP_K=routing.top_k,
-            CHOICE_BLOCK=next_power_of_2(routing.top_k),
-            SIGMOID=routing.sigmoid,
-            GROUPS=routing.groups,
-            TOP_GROUPS=routing.top_groups,
-            LEAST_SUM=routing.least_sum if routing.normalize else None,
-            SCALE=float(routing.scale),
+            LAYERS=moe.layers,
+            EXPERTS=moe.experts,
+            EXPERT_BLOCK=next_power_of_2(moe.experts),
+            TOP_K=moe.top_k,
+            CHOICE_BLOCK=next_power_of_2(moe.top_k),
+            SIGMOID=moe.sigmoid,
+            GROUPS=moe.groups,
+            TOP_GROUPS=moe.top_groups,
+            LEAST_SUM=moe.least_sum if moe.normalize else None,
+            SCALE=float(moe.scale),
             SPLITS=splits,
             warps=1,
         )

@@ -142,8 +142,8 @@ class ModelRunner:
     @cached_property
     def _routes(self) -> np.ndarray:
         """Host memory for each step that may be running."""
-        routing = self.work.experts.routing
-        words, _ = self.runtime.host_words((LAG + 1) * PREFILL_TOKENS * routing.layers * routing.top_k)
+        moe = self.work.experts.moe
+        words, _ = self.runtime.host_words((LAG + 1) * PREFILL_TOKENS * moe.layers * moe.top_k)
         return words.reshape(LAG + 1, -1)
 
     def _fetch_routes(self, count: int) -> np.ndarray:

@@ -93,7 +93,7 @@ class Images:
             program.append(_copy_rows(work.residual, self.features, *lists, len(targets), spec.hidden_size))
         count, lists = len(multimodal.image_rows), (self._image_rows, self._image_rows)
         merging = []
-        if count and spec.routing:
+        if count and spec.moe:
             merging.append(_copy_rows(work.experts.mixed, self._mixed, *lists, count, spec.hidden_size))
         return StepImages(program, self._text_live, self._image_live, self._mixed, merging)
 

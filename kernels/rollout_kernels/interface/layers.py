@@ -65,9 +65,6 @@ class MoEConfig(NamedTuple):
         return 1e-20 if self.sigmoid else 1e-12
 
 
-Routing = MoEConfig
-
-
 class Scales(NamedTuple):
     embedding: float = 1.0
     attention: float = 1.0  # of the scores, besides the usual 1 / sqrt(a key's channels)

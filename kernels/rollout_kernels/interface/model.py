@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from rollout_kernels.interface.layers import (
     MLAConfig,
+    MoEConfig,
     Rotary,
-    Routing,
     Scales,
     Weight,
 )
@@ -33,7 +33,7 @@ class ModelSpec:
     weights: Sequence[Weight]
     forward: Callable[[Ops], None]  # up to the last norm
     head: Weight
-    routing: Routing | None = None
+    moe: MoEConfig | None = None
     scales: Scales = field(default_factory=Scales)
     blank_token: int | None = None  # is embedded as zeros, like the `padding_idx` of a Paddle embedding
     mla: MLAConfig | None = None  # then there is one KV head

@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor
 
 from rollout_kernels.interface.batch import Batch, multimodal_of
-from rollout_kernels.interface.layers import MoEWeights, Routing, Weight
+from rollout_kernels.interface.layers import MoEConfig, MoEWeights, Weight
 from rollout_kernels.interface.ranks import Shard
 from rollout_kernels.paddle.collectives import Collective
 from rollout_kernels.paddle.runtime.place import Place
@@ -17,9 +17,9 @@ NONE = -1  # as an expert or a row
 
 class MoE:
     def __init__(
-        self, routing: Routing, place: Place, weights: Mapping[Weight, Tensor], tensor: Shard, exchange: Collective
+        self, config: MoEConfig, place: Place, weights: Mapping[Weight, Tensor], tensor: Shard, exchange: Collective
     ) -> None:
-        self._routing, self._place, self._weights = routing, place, weights
+        self._config, self._place, self._weights = config, place, weights
         self._tensor, self._exchange = tensor, exchange
 
     def mix(self, inputs: Tensor, live: np.ndarray, experts: MoEWeights) -> tuple[Tensor, np.ndarray]:
@@ -39,7 +39,7 @@ class MoE:
         is_image = np.isin(live, image_rows)
         text_term, chosen = self.mix(inputs, live[~is_image], text)
         image_term, image_chosen = self.mix(inputs, live[is_image], image)
-        chosen[image_rows] = image_chosen[image_rows] + self._routing.experts
+        chosen[image_rows] = image_chosen[image_rows] + self._config.experts
         return text_term + image_term, chosen
 
     def serve(self, experts: MoEWeights) -> None:
@@ -48,19 +48,19 @@ class MoE:
 
     def _route(self, inputs: Tensor, experts: MoEWeights) -> tuple[np.ndarray, np.ndarray]:
         """Each row's experts and their weights, both [rows, top_k]."""
-        routing, router = self._routing, self._place.cast(self._weights[experts.router], "float32")
+        config, router = self._config, self._place.cast(self._weights[experts.router], "float32")
         logits = self._place.matmul(inputs, router, transpose=True)
-        scores = (logits.sigmoid() if routing.sigmoid else paddle.nn.functional.softmax(logits)).numpy()
+        scores = (logits.sigmoid() if config.sigmoid else paddle.nn.functional.softmax(logits)).numpy()
         merits = scores + self._weights[experts.choice_bias].numpy() if experts.choice_bias else scores
-        if routing.top_groups < routing.groups:
-            grouped = merits.reshape(len(merits), routing.groups, -1)
+        if config.top_groups < config.groups:
+            grouped = merits.reshape(len(merits), config.groups, -1)
             places = np.argsort(-np.sort(grouped)[..., -2:].sum(-1), kind="stable").argsort()
-            merits = np.where(places[..., None] < routing.top_groups, grouped, -np.inf).reshape(merits.shape)
-        chosen = np.argsort(-merits, axis=1, kind="stable")[:, : routing.top_k]
+            merits = np.where(places[..., None] < config.top_groups, grouped, -np.inf).reshape(merits.shape)
+        chosen = np.argsort(-merits, axis=1, kind="stable")[:, : config.top_k]
         shares = np.take_along_axis(scores, chosen, axis=1)
-        if routing.normalize:
-            shares /= np.maximum(shares.sum(1, keepdims=True), routing.least_sum)
-        return chosen, shares * np.float32(routing.scale)
+        if config.normalize:
+            shares /= np.maximum(shares.sum(1, keepdims=True), config.least_sum)
+        return chosen, shares * np.float32(config.scale)
 
     def _mix_across_ranks(
         self, inputs: Tensor, chosen: np.ndarray, shares: np.ndarray, own: np.ndarray, experts: MoEWeights
@@ -83,7 +83,7 @@ class MoE:
     def _run_held(self, inputs: Tensor, chosen: np.ndarray, shares: np.ndarray, experts: MoEWeights) -> Tensor:
         """The weighted sum over those of each row's experts that this rank holds."""
         place, shard, (rows, top_k) = self._place, self._exchange.shard, chosen.shape
-        held = self._routing.experts // shard.size
+        held = self._config.experts // shard.size
         local = chosen.ravel() - shard.rank * held
         pairs = np.flatnonzero((local >= 0) & (local < held))
         if not len(pairs):

@@ -30,7 +30,7 @@ class ModelRunner:
         self.features: list[Tensor] = []  # those of the last encoder batch, once there was one
         self.tensor_shard = Collective(ranks.tensor, ranks.peers, place)
         self.expert_shard = Collective(ranks.expert, ranks.peers, place)
-        self._moe = spec.routing and MoE(spec.routing, place, weights, ranks.tensor, self.expert_shard)
+        self._moe = spec.moe and MoE(spec.moe, place, weights, ranks.tensor, self.expert_shard)
         self._sampler = Sampler(place, spec.vocab_limit, spec.vocab_limit_is_guess)
         self._sequences = np.zeros(REQUEST_SLOTS, SEQUENCE)
 
