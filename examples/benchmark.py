@@ -24,7 +24,7 @@ import numpy as np
 
 from rollout import RolloutEngine, RolloutError, Sample, SamplingParams
 from rollout.models.decoder import Decoder
-from rollout.models.origin import checkpoint_folder, read_model
+from rollout.models.loader import checkpoint_folder, read_model
 from rollout.weights.targets import targets_of
 from rollout_examples.workloads import (
     RECIPES,

@@ -12,7 +12,7 @@ import signal
 import tempfile
 
 from rollout import RolloutEngine, SamplingParams, send_weights
-from rollout.models.origin import checkpoint_folder
+from rollout.models.loader import checkpoint_folder
 
 
 def serve(model: str, device: str, address: str) -> None:

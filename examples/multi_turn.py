@@ -10,7 +10,7 @@ import time
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from rollout import RolloutEngine, Sample, SamplingParams, Session
-from rollout.models.origin import checkpoint_folder, read_model
+from rollout.models.loader import checkpoint_folder, read_model
 
 TURNS, GROUP, PROMPTS_PER_PHASE, EPISODES_PER_PHASE = 3, 4, 2, 6
 PROMPT = "<|im_start|>user\nI am thinking of a number below {}. Guess it.<|im_end|>\n<|im_start|>assistant\n"

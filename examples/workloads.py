@@ -11,7 +11,7 @@ import numpy as np
 
 from rollout import RolloutError, Sample
 from rollout.models.decoder import Decoder
-from rollout.models.origin import read_model
+from rollout.models.loader import read_model
 from rollout_kernels.interface.ranks import Ranks
 
 

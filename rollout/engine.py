@@ -17,7 +17,7 @@ from rollout.inputs.requests import Requests
 from rollout.inputs.turns import to_sample
 from rollout.inputs.validation import integer
 from rollout.models.decoder import Decoder
-from rollout.models.origin import checkpoint_folder, read_model
+from rollout.models.loader import checkpoint_folder, read_model
 from rollout.parallel.start import join
 from rollout.parallel.transport import Endpoint, Key, has_keys
 from rollout.placement import place
@@ -70,17 +70,17 @@ class RolloutEngine:
         self._server: PrefillServer | None = None
         self._guard = Guard()
         with coordinator.starting():
-            origin = read_model(model, tokenizer, eos_token_ids, vocab_limit)
-            config = origin.config
-            self._placement = place(origin, device, backend, dtype)
+            info = read_model(model, tokenizer, eos_token_ids, vocab_limit)
+            config = info.config
+            self._placement = place(info, device, backend, dtype)
             if max_model_len is None:
                 max_model_len = config.max_positions
             decoder = Decoder(config, coordinator.ranks, quantization)
             self._requests = requests = Requests(
-                tokenizer=origin.tokenizer,
-                eos_token_ids=origin.eos_token_ids,
+                tokenizer=info.tokenizer,
+                eos_token_ids=info.eos_token_ids,
                 vocab_size=config.vocab_size,
-                vocab_limit=origin.vocab_limit,
+                vocab_limit=info.vocab_limit,
                 max_model_len=integer("max_model_len", max_model_len, RolloutError, 2, config.max_positions),
                 seed=secrets.randbits(48) if seed is None else integer("seed", seed, RolloutError),
                 replica=lambda: coordinator.replica,
@@ -89,7 +89,7 @@ class RolloutEngine:
             )
             max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page
             spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
-            self._spec = spec = dataclasses.replace(spec, vocab_limit_is_guess=origin.vocab_limit_is_guess)
+            self._spec = spec = dataclasses.replace(spec, vocab_limit_is_guess=info.vocab_limit_is_guess)
             if max_memory is not None:
                 max_memory = integer("max_memory", max_memory, RolloutError, 1)
             self._backend = self._placement.open(spec, max_memory, coordinator.ranks)

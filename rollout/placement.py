@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from rollout.errors import RolloutError
-from rollout.models.origin import Origin
+from rollout.models.loader import ModelInfo
 from rollout_kernels.frameworks import imported_frameworks
 from rollout_kernels.interface.backend import Backend
 from rollout_kernels.interface.device import CPU, Device, parse_device
@@ -38,15 +38,15 @@ class Placement(NamedTuple):
             raise RolloutError(str(error)) from error
 
 
-def place(origin: Origin, device: Any, backend: str | None, dtype: Any) -> Placement:
-    chosen = _device(origin, device)
+def place(info: ModelInfo, device: Any, backend: str | None, dtype: Any) -> Placement:
+    chosen = _device(info, device)
     backend = backend or ("cuda" if chosen.kind == "gpu" else "paddle")
     if backend not in BACKENDS:
         raise RolloutError(f"backend must be one of {list(BACKENDS)}, not {backend!r}")
     if backend == "cuda" and chosen.kind != "gpu":
         raise RolloutError(f"the cuda backend needs a GPU, but the device is {chosen}")
     if dtype is None:
-        dtype = "float32" if chosen == CPU else origin.dtype or "bfloat16"
+        dtype = "float32" if chosen == CPU else info.dtype or "bfloat16"
     name = str(dtype).rpartition(".")[2]  # torch.bfloat16 and paddle.bfloat16 too
     if name not in DTYPES:
         raise RolloutError(f"dtype must be one of {list(DTYPES)}, not {dtype!r}")
@@ -59,8 +59,8 @@ def launcher_rank() -> int | None:
     return next((int(value) for value in values if value.isdecimal()), None)
 
 
-def _device(origin: Origin, device: Any) -> Device:
-    trainers = filter(None, chain([origin.device], (each.current_device() for each in imported_frameworks())))
+def _device(info: ModelInfo, device: Any) -> Device:
+    trainers = filter(None, chain([info.device], (each.current_device() for each in imported_frameworks())))
     if device is None:
         launched = (kind for kind in ("xpu", "gcu") if _launchers_cards(kind))
         device = next(chain(trainers, launched), None) or ("gpu" if _has_gpu() else "cpu")

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from rollout import RolloutError
 from rollout.models.decoder import Decoder
-from rollout.models.origin import checkpoint_folder, read_model
+from rollout.models.loader import checkpoint_folder, read_model
 from rollout.models.registry import parse_config
 from rollout_kernels.interface.device import CPU
 from rollout_kernels.interface.layers import MoEWeights
@@ -277,19 +277,19 @@ def folder(tmp_path, tokenizer):
     "load", [str, lambda path: path, AutoConfig.from_pretrained, AutoModelForCausalLM.from_pretrained]
 )
 def test_tokenizer_and_end_tokens_come_from_where_the_model_did(folder, load):
-    origin = read_model(load(folder))
-    assert origin.eos_token_ids == (2, 4, 5)
-    assert origin.tokenizer.encode("a b c").ids == [1, 2, 3]
-    assert origin.dtype == "bfloat16"
+    info = read_model(load(folder))
+    assert info.eos_token_ids == (2, 4, 5)
+    assert info.tokenizer.encode("a b c").ids == [1, 2, 3]
+    assert info.dtype == "bfloat16"
 
 
 def test_tokens_that_only_the_tokenizers_config_lists_are_added_as_in_transformers(folder):
     path = folder / "tokenizer_config.json"
     added = {"7": {"content": "<b>", "special": True}, "6": {"content": "<a>", "special": False}}
     path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added, "eos_token": "<b>"}))
-    origin, text = read_model(folder), "a <a> <b>"
-    assert origin.tokenizer.encode(text).ids == AutoTokenizer.from_pretrained(folder).encode(text) == [1, 6, 7]
-    assert origin.eos_token_ids == (2, 4, 7)
+    info, text = read_model(folder), "a <a> <b>"
+    assert info.tokenizer.encode(text).ids == AutoTokenizer.from_pretrained(folder).encode(text) == [1, 6, 7]
+    assert info.eos_token_ids == (2, 4, 7)
     path.write_text(json.dumps({"eos_token": "<b>"}))
     with pytest.warns(UserWarning, match="'<b>' is not in its vocabulary"):
         assert read_model(folder).eos_token_ids == (2, 4)
@@ -304,10 +304,10 @@ def test_a_model_whose_folder_is_gone_has_no_tokenizer(folder):
 
 def test_a_given_tokenizer_is_copied_without_its_truncation(tokenizer, folder):
     for given, ends in ((tokenizer, (2, 5)), (tokenizer.backend_tokenizer, (2,)), (folder, (2, 5))):
-        origin = read_model(LLAMA, given)
-        assert origin.tokenizer.encode("a b c").ids == [1, 2, 3]
-        assert origin.tokenizer.encode("a").ids == [1]
-        assert origin.eos_token_ids == ends
+        info = read_model(LLAMA, given)
+        assert info.tokenizer.encode("a b c").ids == [1, 2, 3]
+        assert info.tokenizer.encode("a").ids == [1]
+        assert info.eos_token_ids == ends
     assert tokenizer.backend_tokenizer.truncation["max_length"] == 2
 
 
@@ -330,21 +330,21 @@ def test_only_a_limit_from_a_tokenizer_that_was_not_given_is_a_guess(folder, tok
 def test_a_wrapped_model_gives_its_matrices_dtype_and_is_not_kept():
     model = tiny_model("llama").half()
     model.model.norm.float()
-    origin, alive = read_model(torch.nn.DataParallel(model)), weakref.ref(model)
+    info, alive = read_model(torch.nn.DataParallel(model)), weakref.ref(model)
     del model
     gc.collect()
-    assert (origin.dtype, origin.device, origin.tokenizer, alive()) == ("float16", CPU, None, None)
+    assert (info.dtype, info.device, info.tokenizer, alive()) == ("float16", CPU, None, None)
 
 
 def test_a_model_without_memory_still_gives_its_config():
-    origin = read_model(on_meta_device(LLAMA))
-    assert (origin.config.vocab_size, origin.device) == (211, None)
+    info = read_model(on_meta_device(LLAMA))
+    assert (info.config.vocab_size, info.device) == (211, None)
 
 
 def test_a_hub_id_gives_config_and_tokenizer():
-    origin = read_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert origin.config.layers == 30
-    assert origin.eos_token_ids == (origin.tokenizer.token_to_id("<|im_end|>"),)
+    info = read_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert info.config.layers == 30
+    assert info.eos_token_ids == (info.tokenizer.token_to_id("<|im_end|>"),)
 
 
 @pytest.mark.parametrize("read", [read_model, checkpoint_folder, lambda where: read_model(LLAMA, where)])

@@ -17,7 +17,7 @@ from transformers import AutoModelForSequenceClassification, GPT2Config, GPT2LMH
 
 from rollout import RolloutEngine, RolloutError, WeightsError, receive_weights, send_weights
 from rollout.models.hyperparameters import check_hyperparameters, hyperparameters_of
-from rollout.models.origin import read_model
+from rollout.models.loader import read_model
 
 paddle = pytest.importorskip("paddle")
 

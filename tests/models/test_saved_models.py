@@ -16,7 +16,7 @@ from tokenizers.models import WordLevel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rollout import RolloutEngine, RolloutError, SamplingParams, WeightsError, receive_weights, send_weights
-from rollout.models.origin import read_model
+from rollout.models.loader import read_model
 
 pytest.importorskip("paddle")
 HEAD = "lm_head.weight"
@@ -150,9 +150,9 @@ def test_the_limit_covers_added_tokens_and_no_padding(tmp_path, tokens, rows, en
     model = loaded(tmp_path, tokens)
     model.resize_token_embeddings(rows, mean_resizing=False)
     model.config.eos_token_id = end
-    origin = read_model(model)
-    assert (origin.vocab_limit, origin.vocab_limit_is_guess) == (limit, limit < rows)
-    assert end in origin.eos_token_ids
+    info = read_model(model)
+    assert (info.vocab_limit, info.vocab_limit_is_guess) == (limit, limit < rows)
+    assert end in info.eos_token_ids
 
 
 def test_an_end_token_that_cannot_be_drawn_raises(tmp_path):

@@ -5,7 +5,7 @@ import paddle
 from tiny import large_weights
 
 from rollout import SamplingParams
-from rollout.models.origin import checkpoint_folder
+from rollout.models.loader import checkpoint_folder
 
 PROMPT = [5, 17, 3, 40, 22, 9, 31]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -43,10 +43,10 @@ def test_the_launchers_selection_counts_before_paddle_is_imported(monkeypatch):
     monkeypatch.setenv("FLAGS_selected_xpus", "6")
     script = f"""
 import sys
-from rollout.models.origin import read_model
+from rollout.models.loader import read_model
 from rollout.placement import place
-origin = read_model({CONFIG})
-assert [str(place(origin, name, None, None).device) for name in (None, "xpu", "gcu")] == ["xpu:6", "xpu:6", "gcu:0"]
+info = read_model({CONFIG})
+assert [str(place(info, name, None, None).device) for name in (None, "xpu", "gcu")] == ["xpu:6", "xpu:6", "gcu:0"]
 assert "paddle" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)

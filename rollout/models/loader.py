@@ -26,7 +26,7 @@ _SMALLEST_PADDING = 8  # embeddings are padded to a multiple of it, for tensor c
 
 
 @dataclass(frozen=True)
-class Origin:
+class ModelInfo:
     config: ModelConfig
     tokenizer: "Tokenizer | None"
     eos_token_ids: tuple[int, ...]
@@ -38,7 +38,7 @@ class Origin:
 
 def read_model(
     model: Any, tokenizer: Any = None, eos_token_ids: int | Iterable[int] | None = None, vocab_limit: int | None = None
-) -> Origin:
+) -> ModelInfo:
     """`model` is a hub id, a folder, a config dict, or a Paddle or PyTorch model or its config."""
     live = LiveModel(model) if is_model(model) else None
     generation_config = getattr(live.model, "generation_config", None) if live else None
@@ -88,7 +88,7 @@ def read_model(
 
     matrix = live.first_matrix() if live else None
     dtype = matrix.dtype if matrix else str(raw.get("dtype") or raw.get("torch_dtype")).rpartition(".")[2]
-    return Origin(
+    return ModelInfo(
         config=config,
         tokenizer=tokenizer,
         eos_token_ids=tuple(ends),
