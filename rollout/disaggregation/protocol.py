@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 from rollout.errors import WeightsError
 from rollout.inputs.images import KINDS, PIXEL_KEYS, PromptImages, read_images
 from rollout.models.config import ModelConfig
-from rollout.models.vision import Vision
+from rollout.models.vision import VisionConfig
 from rollout.parallel.transport import Connection
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.sequence_table import PAGE_SIZE, Ints, pages_for
@@ -96,7 +96,7 @@ def send_prompts(connection: Connection, identity: Identity, prompts: list[Prefi
 
 
 def receive_prompt(
-    connection: Connection, header: PromptHeader, spec: ModelSpec, vision: Vision | None
+    connection: Connection, header: PromptHeader, spec: ModelSpec, vision: VisionConfig | None
 ) -> PrefillRequest:
     """Each size that the header gives is checked against the model before anything is allocated."""
     length, inputs = header.arrays[0][2][0], {}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rollout.disaggregation.prefiller import Prefiller
 from rollout.disaggregation.protocol import Call, Identity, PromptHeader, check_identity, receive_prompt
 from rollout.errors import PeerError
-from rollout.models.vision import Vision
+from rollout.models.vision import VisionConfig
 from rollout.parallel import transport
 from rollout.weights.transfer import Receiver
 from rollout_kernels.interface.backend import Channel, Peer
@@ -24,7 +24,7 @@ class Served(NamedTuple):
     """What the server asks of its engine."""
 
     spec: ModelSpec
-    vision: Vision | None
+    vision: VisionConfig | None
     transport: Callable[[Peer, bool], Channel]
     identity: Callable[[], Identity]
     prefiller: Callable[[], Prefiller]  # makes a new one

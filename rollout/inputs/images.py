@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.errors import RequestError
-from rollout.models.vision import Vision
+from rollout.models.vision import VisionConfig
 from rollout_kernels.frameworks import on_host
 from rollout_kernels.interface.batch import Clip
 from rollout_kernels.interface.sequence_table import Ints
@@ -52,7 +52,7 @@ class PromptImages(NamedTuple):
 
 
 def images_of(
-    prompts: Sequence[tuple[Ints, Mapping[str, Any]]], batch: Mapping[str, Any], vision: Vision | None
+    prompts: Sequence[tuple[Ints, Mapping[str, Any]]], batch: Mapping[str, Any], vision: VisionConfig | None
 ) -> list[PromptImages | None]:
     """From each prompt's ids and other tensors. `batch` is the processor's output, if the prompts came as one."""
     shared = pixels_in(batch)
@@ -81,7 +81,7 @@ def pixels_in(encoding: Mapping[str, Any]) -> dict[str, Any]:
     return {key: on_host(encoding[key]) for key in PIXEL_KEYS if key in encoding}
 
 
-def read_images(name: str, ids: Ints, given: Mapping[str, Any], vision: Vision) -> PromptImages | None:
+def read_images(name: str, ids: Ints, given: Mapping[str, Any], vision: VisionConfig) -> PromptImages | None:
     """None for plain text. `given` is on the host, and unpadded. The pixels are copied."""
     inputs: Inputs = {key: np.zeros((1, len(ids)), np.int64) for key in TYPE_KEYS}
     clips: dict[int, Clip] = {}
@@ -127,7 +127,7 @@ def padded_inputs(samples: Sequence[Inputs], attention_mask: np.ndarray) -> Inpu
     return batch | {key: np.concatenate(arrays) for key, arrays in parts.items() if arrays}
 
 
-def _share_out(batch: Mapping[str, Any], prompts: Sequence[Ints], vision: Vision) -> list[Inputs]:
+def _share_out(batch: Mapping[str, Any], prompts: Sequence[Ints], vision: VisionConfig) -> list[Inputs]:
     """Each prompt's pixels and grids, from those of a whole batch: one grid for each of its runs of placeholders."""
     shares: list[Inputs] = [{} for _ in prompts]
     for kind, placeholder in zip(KINDS, vision.placeholders, strict=True):
@@ -157,7 +157,9 @@ def _positions(inputs: Inputs, length: int) -> Ints:
     return advances.cumsum(dtype=np.int32) - advances + within
 
 
-def _read_kind(name: str, given: Mapping[str, Any], kind: Modality, vision: Vision) -> tuple[np.ndarray, np.ndarray]:
+def _read_kind(
+    name: str, given: Mapping[str, Any], kind: Modality, vision: VisionConfig
+) -> tuple[np.ndarray, np.ndarray]:
     pixels, grids = given.get(kind.pixels), given.get(kind.grids)
     if pixels is None and grids is None:
         return np.empty((0, vision.patch_values), np.float32), np.empty((0, 3), np.int64)

@@ -15,7 +15,7 @@ from rollout.inputs.limits import MOST_SAMPLES
 from rollout.inputs.prompts import Prompt, PromptReader, integer_vector, rows_of, split_prompts
 from rollout.inputs.stop_strings import StopCompiler, StopStrings
 from rollout.inputs.turns import to_sequence, turn_params
-from rollout.models.vision import Vision
+from rollout.models.vision import VisionConfig
 from rollout.results import Sample, check_sample
 from rollout.sampling import SamplingParams, stream_key
 from rollout.scheduling.sequence import IdRules, Sequence, SequenceGroup, no_routes
@@ -35,7 +35,7 @@ class Requests:
     seed: int
     replica: Callable[[], int | tuple[int, ...]]  # asked at each call, as a process group may have started since
     moe: MoEConfig | None
-    vision: Vision | None = None
+    vision: VisionConfig | None = None
     calls: int = 0
 
     def sequences(

@@ -7,7 +7,7 @@ from typing import Any
 from rollout.errors import RolloutError
 from rollout.inputs.limits import LARGEST_SIZE
 from rollout.inputs.validation import is_integer, is_number
-from rollout.models.vision import Vision
+from rollout.models.vision import VisionConfig
 from rollout_kernels.interface.layers import MLAConfig, MoEConfig, Rotary, Scales
 
 
@@ -34,7 +34,7 @@ class ModelConfig:
     mla: MLAConfig | None = None  # then there is one KV head, and `head_dim` counts the rotated channels
     prediction_layers: int = 0  # MTP layers, and any others that are numbered after the last one that runs
     blank_token: int | None = None  # a live Paddle embedding's padding_idx, which it embeds as zeros
-    vision: Vision | None = None
+    vision: VisionConfig | None = None
 
 
 class Fields:

@@ -10,7 +10,7 @@ from rollout.models.config import Fields, ModelConfig
 from rollout.models.ernie4_5 import ERNIE_MOE, read_ernie_moe
 from rollout.models.family import Alias
 from rollout.models.rope import plain_frequencies, rope_options
-from rollout.models.vision import Vision
+from rollout.models.vision import VisionConfig
 from rollout_kernels.interface.layers import Linear, Weight
 from rollout_kernels.interface.vision import LayerNorm, VisionOps, VisionSpec
 
@@ -41,7 +41,7 @@ class PatchMerger(NamedTuple):
 class VisionTower:
     """The ViT and its resampler, under transformers' names. `declare(name, *shape)` makes a replicated weight."""
 
-    def __init__(self, config: Vision, hidden_size: int, declare: Callable[..., Weight]) -> None:
+    def __init__(self, config: VisionConfig, hidden_size: int, declare: Callable[..., Weight]) -> None:
         self._config, self._declare = config, declare
         width, merged_width = config.width, config.width * config.merge**2
         self._embedding = Linear(declare("vision_tower.patch_embed.proj.weight", width, config.patch_values))
@@ -100,7 +100,7 @@ def _text_fields(raw: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _read_vision(raw: Mapping[str, Any], head_dim: int) -> Vision:
+def _read_vision(raw: Mapping[str, Any], head_dim: int) -> VisionConfig:
     """`head_dim` is the decoder's."""
     top = Fields(raw)
     tower = top.section("vision_config")
@@ -117,7 +117,7 @@ def _read_vision(raw: Mapping[str, Any], head_dim: int) -> Vision:
     def token(name: str, default: int) -> int:
         return top.count(name, default, least=0)
 
-    return Vision(
+    return VisionConfig(
         depth=tower.count("depth", 32, most=MOST_LAYERS),
         width=width,
         heads=heads,

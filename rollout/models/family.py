@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from rollout.inputs.limits import LONGEST_CONTEXT, MOST_EXPERTS, MOST_EXPERTS_IN_ALL, MOST_HEADS, MOST_LAYERS
 from rollout.models.config import Fields, ModelConfig
 from rollout.models.rope import read_rotary
-from rollout.models.vision import Vision
+from rollout.models.vision import VisionConfig
 from rollout_kernels.interface.layers import FP8_BLOCK, MoEConfig
 
 # Fields that change what a model computes, and the value with which they do not.
@@ -53,8 +53,8 @@ class Family(NamedTuple):
     choice_bias: tuple[str, tuple[int, ...]] | None = None  # its name in the router, and its axes before the experts'
 
     text_fields: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict  # the decoder's, out of the whole config
-    read_vision: Callable[[Mapping[str, Any], int], Vision | None] = lambda raw, head_dim: None
-    tower: Callable[..., Any] | None = None  # takes the `Vision`, the hidden size and `declare`; has a `spec`
+    read_vision: Callable[[Mapping[str, Any], int], VisionConfig | None] = lambda raw, head_dim: None
+    tower: Callable[..., Any] | None = None  # takes the `VisionConfig`, the hidden size and `declare`; has a `spec`
 
     def but(self, defaults: dict[str, Any], **changes: Any) -> "Family":
         return self._replace(defaults=self.defaults | defaults, **changes)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from rollout_kernels.interface.sequence_table import Floats
 
 
-class Vision(NamedTuple):
+class VisionConfig(NamedTuple):
     depth: int
     width: int
     heads: int
