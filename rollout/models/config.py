@@ -33,7 +33,7 @@ class ModelConfig:
     scales: Scales = field(default_factory=Scales)
     mla: MLAConfig | None = None  # then there is one KV head, and `head_dim` counts the rotated channels
     prediction_layers: int = 0  # MTP layers, and any others that are numbered after the last one that runs
-    blank_token: int | None = None  # a live Paddle embedding's padding_idx, which it embeds as zeros
+    padding_idx: int | None = None  # the token that a live Paddle embedding embeds as zeros
     vision: VisionConfig | None = None
 
 

@@ -54,7 +54,7 @@ class Decoder(LayerBuilder):
             head=self.head,
             moe=self.moe,
             scales=config.scales,
-            blank_token=config.blank_token,
+            padding_idx=config.padding_idx,
             mla=config.mla,
             quantization=self.quantization,
             vision=self.tower.spec if self.tower else None,

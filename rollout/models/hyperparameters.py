@@ -18,7 +18,7 @@ _FREQUENCIES = "rotary frequencies (inv_freq, from rope_theta and rope scaling)"
 def hyperparameters_of(config: ModelConfig) -> dict[str, Any]:
     rotary, scales = config.rotary, config.scales
     values = {
-        "blank_token": config.blank_token,
+        "padding_idx": config.padding_idx,
         "tied": config.tied_embeddings,
         "vocab_size": config.vocab_size,
         "num_hidden_layers": config.layers,
@@ -78,7 +78,7 @@ def agree(ours: Any, theirs: Any, relative: float = _LAST_BITS, absolute: float 
 
 
 def _difference(name: str, ours: Any, theirs: Any, source: str) -> str:
-    if name == "blank_token":
+    if name == "padding_idx":
         model, engine = ("no token" if token is None else f"token {token!s:.20}" for token in (theirs, ours))
         return f"{source} embeds {model} as zeros (a Paddle embedding's padding_idx) and the engine {engine}"
     if name == "tied":

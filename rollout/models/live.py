@@ -45,7 +45,7 @@ class LiveModel:
         self.config_object = _find_config((*policy.modules, *policy.wrappers[::-1]))  # None if it has none
         self._embedding = children_of(self._backbone).get("embed_tokens")
 
-    def blank_token(self) -> int | None:
+    def padding_idx(self) -> int | None:
         """A Paddle embedding's `padding_idx`, which gives zeros. PyTorch's only stops that row's gradient."""
         token = getattr(self._embedding, "_padding_idx", None)
         return None if token is None else int(token) % _unwrapped(self._embedding).weight.shape[0]
@@ -72,7 +72,7 @@ class LiveModel:
             _with_settings(config, Fields(settings)),
             tied_embeddings=self._is_tied(config.tied_embeddings),
             prediction_layers=max(config.prediction_layers, len(layers) - len(used)),
-            blank_token=self.blank_token(),
+            padding_idx=self.padding_idx(),
         )
 
     def _layers_in_use(self, fields: Fields, built: int) -> int:

@@ -54,7 +54,7 @@ def checkpoint_traits(path: Path) -> Hyperparameters:
         if "model_type" not in raw:
             return {}
         values = hyperparameters_of(saved_config(path, raw))
-    del values["blank_token"], values["vocab_size"]  # no config shows a padding_idx, and the tensors show the size
+    del values["padding_idx"], values["vocab_size"]  # no config shows a padding_idx, and the tensors show the size
     return values | {"saved": True}
 
 

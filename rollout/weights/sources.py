@@ -56,7 +56,7 @@ def model_traits(source: Any) -> Hyperparameters:
         return {}
     with reading("the model"):
         live = LiveModel(source)
-        return {"blank_token": live.blank_token()} if live.config_object is None else hyperparameters_of(live.config())
+        return {"padding_idx": live.padding_idx()} if live.config_object is None else hyperparameters_of(live.config())
 
 
 def held_tensors(source: Any) -> NamedTensors | None:

@@ -305,7 +305,7 @@ def test_a_pipeline_of_one_stage_is_a_source_like_any_other(monkeypatch):
 
 @pytest.mark.parametrize("value", [None, "x", [[1], []], {"a": 1}, 10**400, [1.0]])
 def test_nonsense_from_a_sender_is_a_difference(value):
-    ours = hyperparameters_of(read_model(MOE_FAMILIES["deepseek_v3"]).config) | {"blank_token": 3, "tied": True}
+    ours = hyperparameters_of(read_model(MOE_FAMILIES["deepseek_v3"]).config) | {"padding_idx": 3, "tied": True}
     for name in ours:
         with pytest.raises(WeightsError, match="logprobs would differ"):
             check_hyperparameters(ours, {name: value, "saved": True})

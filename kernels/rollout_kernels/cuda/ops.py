@@ -58,7 +58,7 @@ class CudaOps:
             HALF_BLOCK=max(next_power_of_2(spec.head_dim // 2), 8),
             ROTARY_SCALE=float(spec.rotary.scale),
             SCALE=float(spec.scales.embedding),
-            BLANK=-1 if spec.blank_token is None else spec.blank_token,
+            PADDING_IDX=-1 if spec.padding_idx is None else spec.padding_idx,
         )
         return Projected(None, None, 0)
 

@@ -35,7 +35,7 @@ class ModelSpec:
     head: Weight
     moe: MoEConfig | None = None
     scales: Scales = field(default_factory=Scales)
-    blank_token: int | None = None  # is embedded as zeros, like the `padding_idx` of a Paddle embedding
+    padding_idx: int | None = None  # a token that is embedded as zeros, as by a Paddle embedding
     mla: MLAConfig | None = None  # then there is one KV head
     quantization: str | None = None
     vision: VisionSpec | None = None

@@ -42,7 +42,7 @@ class PaddleOps:
         self._moe_layers = itertools.count()
         self._live = live = np.flatnonzero(token_ids >= 0)
         self._token_ids = place.upload(np.maximum(token_ids, 0))
-        self._blank = token_ids == spec.blank_token
+        self._padding = token_ids == spec.padding_idx
         self._live_rows = place.upload(live) if len(live) < len(token_ids) else None
         self._live_slots = place.upload(batch.cache_slots[live])
         self._attention = Attention(spec, place, batch)
@@ -58,8 +58,8 @@ class PaddleOps:
 
     def embed(self, table: Weight) -> Tensor:
         hidden = self._weights[table].gather(self._token_ids).astype("float32")
-        if self._blank.any():
-            hidden = hidden * self._place.upload((~self._blank).astype(np.float32)[:, None])
+        if self._padding.any():
+            hidden = hidden * self._place.upload((~self._padding).astype(np.float32)[:, None])
         return _scaled(hidden, self._spec.scales.embedding)
 
     def place_images(self, hidden: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def embed(
     HALF_BLOCK: tl.constexpr,
     ROTARY_SCALE: tl.constexpr,
     SCALE: tl.constexpr,
-    BLANK: tl.constexpr,
+    PADDING_IDX: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Also works out, once for all layers, each token's cosines and sines and whether its sequence is running."""
@@ -32,7 +32,7 @@ def embed(
     tl.store(live + row, (token >= 0).to(tl.int32))
     column = tl.arange(0, HIDDEN_BLOCK)
     values = tl.load(
-        table + token.to(tl.int64) * HIDDEN + column, (column < HIDDEN) & (token >= 0) & (token != BLANK), 0.0
+        table + token.to(tl.int64) * HIDDEN + column, (column < HIDDEN) & (token >= 0) & (token != PADDING_IDX), 0.0
     )
     tl.store(residual + row * HIDDEN + column, values.to(tl.float32) * SCALE, column < HIDDEN)
 
