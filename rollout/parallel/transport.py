@@ -136,8 +136,6 @@ class Connection:
         message = self._decode(self._retry(self.timeout, self._try_to_receive))
         return message if kind is Any else self.validate(message, kind)
 
-    listen = receive  # as `Peer` calls it
-
     def request(self, message: Any, reply: Any = Any) -> Any:
         self.send(message)
         return self.receive(reply)

@@ -92,9 +92,9 @@ def _agree(peer: Peer, sending: bool) -> str:
     """On the communicator's identity. The receiver answers, so neither side enters NCCL if the other has failed."""
     if sending:
         peer.send(identity := nccl.new_identity())
-        peer.listen()
+        peer.receive()
     else:
-        identity = peer.listen()
+        identity = peer.receive(str)
         peer.send(None)
     return identity
 

@@ -41,7 +41,8 @@ class Peer(Protocol):
     def send(self, message: Any) -> None:
         """Send a JSON value."""
 
-    def listen(self) -> Any: ...
+    def receive(self, kind: Any = Any) -> Any:
+        """The next message, which must be of that type."""
 
     def send_array(self, array: np.ndarray) -> None: ...
 
