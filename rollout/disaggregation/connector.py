@@ -117,7 +117,7 @@ class PrefillClient:
     def _routes(self, prompt: PrefillRequest) -> np.ndarray | None:
         if not (prompt.routed and (moe := self._spec.moe)):
             return None
-        self._connection.fill(routes := np.empty((prompt.wanted_tokens, moe.layers, moe.top_k), np.int16))
+        self._connection.receive_into(routes := np.empty((prompt.wanted_tokens, moe.layers, moe.top_k), np.int16))
         return routes
 
 

@@ -109,7 +109,7 @@ def receive_prompt(
         raise connection.malformed(f"{header!r:.200}, not a prompt")
     if pages_for(length) >= spec.max_pages:
         raise connection.malformed(f"a prompt of {length} tokens, beyond the prefill engine's max_model_len")
-    connection.fill(ids := np.empty(length, np.int32))
+    connection.receive_into(ids := np.empty(length, np.int32))
     if ids.min() < 0 or ids.max() >= spec.vocab_size:
         raise connection.malformed(f"token ids outside the model's vocabulary of {spec.vocab_size}")
     if vision is None:
@@ -119,5 +119,5 @@ def receive_prompt(
         if name not in PIXEL_KEYS or dtype not in ("float32", "int64") or len(shape) != 2 or math.prod(shape) > most:
             raise connection.malformed(f"{(name, dtype, shape)!r:.80}, not pixels or grids that fit their prompt")
         inputs[name] = np.empty(shape, dtype)
-        connection.fill(inputs[name])
+        connection.receive_into(inputs[name])
     return PrefillRequest(ids, header.held_pages, header.routed, read_images("a prompt", ids, inputs, vision))

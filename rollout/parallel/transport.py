@@ -144,7 +144,7 @@ class Connection:
         for chunk in chunks(array):
             self.send(chunk)
 
-    def fill(self, array: np.ndarray) -> None:
+    def receive_into(self, array: np.ndarray) -> None:
         """Receive bytes into a contiguous array."""
         for chunk in chunks(array):
             if len(frame := self._retry(self.timeout, self._try_to_receive)) != len(chunk):

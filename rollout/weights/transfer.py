@@ -134,5 +134,5 @@ class Delivery:
         array = np.empty(entry.shape, numpy_dtype(entry.dtype))
         for chunk in chunks(array):
             self._connection.send(BYTES)
-            self._connection.fill(np.asarray(chunk))
+            self._connection.receive_into(np.asarray(chunk))
         return array

@@ -38,7 +38,7 @@ class PageCopier:
         self.peer.send_array(self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages])
 
     def receive(self, layer, pages):
-        self.peer.fill(values := np.empty((len(pages), PAGE_SIZE, 3), int))
+        self.peer.receive_into(values := np.empty((len(pages), PAGE_SIZE, 3), int))
         self.backend.cache.reshape(-1, PAGE_SIZE, 3)[pages] = values
 
     follow = finish = store = close = lambda self: None

@@ -46,8 +46,8 @@ class Peer(Protocol):
 
     def send_array(self, array: np.ndarray) -> None: ...
 
-    def fill(self, array: np.ndarray) -> None:
-        """With the bytes of the next array sent."""
+    def receive_into(self, array: np.ndarray) -> None:
+        """Fill it with the bytes of the next array sent."""
 
     def check(self) -> None:
         """Never waits."""

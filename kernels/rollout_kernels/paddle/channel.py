@@ -27,7 +27,7 @@ class HostChannel:
 
     def receive(self, layer: int, pages: Ints) -> None:
         values = np.empty((len(pages) * PAGE_SIZE, self._width), self._dtype)
-        self._peer.fill(values)
+        self._peer.receive_into(values)
         self._arrived.append((layer, pages, values))
 
     def finish(self) -> None:
