@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout.core import EngineCore
 from rollout.disaggregation.prefiller import Prefiller
-from rollout.disaggregation.server import PrefillServer, Served
+from rollout.disaggregation.server import EngineCallbacks, PrefillServer
 from rollout.errors import RequestError, RolloutError
 from rollout.guard import Guard, guarded
 from rollout.inputs.requests import Requests
@@ -223,7 +223,7 @@ class RolloutEngine:
             if self._core.clients:
                 raise RolloutError("an engine that was built with prefill= cannot serve_prefill")
             self._scheduler.suspend()  # the cache is the server's from here on
-            served = Served(
+            callbacks = EngineCallbacks(
                 self._spec,
                 self._requests.vision,
                 self._core.transport(),
@@ -233,7 +233,7 @@ class RolloutEngine:
                 lambda source: self._core.update(source, None, partial, layout, ignore),
                 functools.partial(self._core.sleep, keep_weights),
             )
-            server = PrefillServer(self._endpoint(address), served)
+            server = PrefillServer(self._endpoint(address), callbacks)
             self._server, self._guard.serving = server, True
 
         try:

@@ -20,7 +20,7 @@ log = logging.getLogger("rollout")
 IDLE_SECONDS = 1.0  # without a call, after which the server checks that its clients are still there
 
 
-class Served(NamedTuple):
+class EngineCallbacks(NamedTuple):
     """What the server asks of its engine."""
 
     spec: ModelSpec
@@ -34,7 +34,7 @@ class Served(NamedTuple):
 
 
 class PrefillServer:
-    def __init__(self, endpoint: transport.Endpoint, engine: Served) -> None:
+    def __init__(self, endpoint: transport.Endpoint, engine: EngineCallbacks) -> None:
         self._engine = engine
         self._connection = transport.Server(endpoint, "a client", [transport.PREFILL, transport.WEIGHTS])
         self._thread, self._ended = threading.get_ident(), threading.Event()
