@@ -72,6 +72,7 @@ def roll_out(engine: RolloutEngine, rng: np.random.Generator, scale: int, unfini
 def audit_pages(engine: RolloutEngine) -> None:
     """Every page is free, cached or in use, and only one of these."""
     pool, request_slots = engine._scheduler._kv_cache, engine._scheduler._slots
+    pool._settle_released()
     cached = [*pool._idle, *(page for parked in pool._parked.values() for page in parked.pages)]
     prompts = {page for sequence in request_slots.sequences.values() for page in sequence.group.pages}
     own = {page for request_slot in request_slots.sequences for page in request_slots.own_pages(request_slot)}

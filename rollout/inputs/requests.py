@@ -131,7 +131,7 @@ class Requests:
             # A seed that the call gives makes the call repeat. Under an inherited one each extension is a new try.
             key = new_key(sample.sample_index, checksum if has_params else sample.stream)
         seen.add((sample.stream, checksum))
-        return to_sequence(sample, group, self.max_model_len - len(group.prompt_ids), key, unrouted)
+        return to_sequence(sample, ids, group, self.max_model_len - len(group.prompt_ids), key, unrouted)
 
     @property
     def _placeholders(self) -> tuple[int, ...]:

@@ -63,10 +63,12 @@ def turn_params(name: str, sample: Sample, asked: SamplingParams | None) -> Samp
     return replace(asked, n=own.n, max_tokens=asked.max_tokens and asked.budget(0))
 
 
-def to_sequence(sample: Sample, group: SequenceGroup, room: int, key: int, no_routes: np.ndarray | None) -> Sequence:
-    """`room` is how long the response may get. The sequence of a finished sample has ended already."""
-    tokens = np.empty(len(sample.token_ids), TOKEN)
-    tokens["id"], tokens["version"] = sample.token_ids, sample.versions
+def to_sequence(
+    sample: Sample, ids: np.ndarray, group: SequenceGroup, room: int, key: int, no_routes: np.ndarray | None
+) -> Sequence:
+    """`room` is how long the response, now `ids`, may get. The sequence of a finished sample has ended already."""
+    tokens = np.empty(len(ids), TOKEN)
+    tokens["id"], tokens["version"] = ids, sample.versions
     tokens["logprob"], tokens["sampling_logprob"] = sample.logprobs, sample.sampling_logprobs
     routes = sample.routed_experts
     routes = no_routes if routes is None or no_routes is None else routes[routes[:, 0, 0] != NOT_ROUTED]

@@ -1,7 +1,7 @@
 """The KV cache's pages, and the prefixes that it remembers."""
 
 from bisect import bisect_left
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
@@ -42,13 +42,17 @@ class KVCacheManager:
         self._free: list[int] = []
         self._by_key: dict[Key, int] = {}
         self._keys: dict[int, Key] = {}
-        self._users: Counter[int] = Counter()
+        self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
+        # Runs of shared pages, and how many of their users have left. These are subtracted only when pages are short,
+        # so a sample that comes back takes its run over without a visit to each page.
+        self._released: OrderedDict[Hashable, tuple[list[int], int]] = OrderedDict()
         self._parked: OrderedDict[Key, Parked] = OrderedDict()  # by the root and all of the sample's own tokens
         self._parked_pages = 0
 
     @property
     def available(self) -> int:
+        self._settle_released()
         return len(self._free) + len(self._idle) + self._parked_pages
 
     def allocate(self, sequence: Sequence, spare: int) -> Allocation | None:
@@ -56,7 +60,7 @@ class KVCacheManager:
         group, done = sequence.group, len(sequence.tokens)
         keys, own_ids = group.cache_keys[:-1], sequence.token_ids_from(len(group.prefix))[:-1]
         if not group.admitted:
-            group.pages = self._hold_cached(sequence.root, keys)
+            group.pages = self._hold_cached(sequence.root, keys, (sequence.own_root, pages_for(len(keys))))
         cached = min(len(group.pages) * PAGE_SIZE, len(keys))
         own, kept = self._claim(sequence.own_root, own_ids, sequence.parked_lengths()) if done else ([], 0)
         missing = pages_for(len(keys)) - len(group.pages), sequence.own_pages_after(1) - len(own)
@@ -97,19 +101,24 @@ class KVCacheManager:
         self._park(sequence.own_root, own_ids, own_pages)
         sequence.group.admitted -= 1
         if not sequence.group.admitted:
-            self._let_go(sequence.group.pages)
+            self._release((sequence.own_root, len(sequence.group.pages)), sequence.group.pages)
             sequence.group.pages = []
 
-    def _hold_cached(self, root: Hashable, prefix: Ints, known: Iterable[int] = ()) -> list[int]:
-        """The leading pages of a prefix that are cached already. The first ones may be `known`."""
-        pages = list(known)
+    def _hold_cached(self, root: Hashable, prefix: Ints, run: Hashable, known: Iterable[int] = ()) -> list[int]:
+        """The leading pages of a prefix that are cached already. The first may be `known`, or a released `run`."""
+        held, users = self._released.get(run, ([], 0))
+        if users > 1:
+            self._released[run] = held, users - 1
+        elif users:
+            del self._released[run]
+        pages = list(held or known)
         for index in range(len(pages), pages_for(len(prefix))):
             page = self._by_key.get(_key(root, prefix, pages, index))
             if page is None:
                 break
             pages.append(page)
-        self._users.update(pages)
-        for page in pages:
+        for page in pages[len(held) :]:
+            self._users[page] += 1
             self._idle.pop(page, None)
         return pages
 
@@ -119,16 +128,22 @@ class KVCacheManager:
             page, key = pages[index], _key(root, token_ids, pages, index)
             self._keys[page], self._by_key[key], self._users[page] = key, page, 1
 
-    def _let_go(self, pages: list[int]) -> None:
-        for page in reversed(pages):
-            users = self._users[page] = self._users[page] - 1
-            if not users:
-                self._idle[page] = None
+    def _release(self, run: Hashable, pages: list[int]) -> None:
+        if pages:
+            self._released[run] = pages, self._released.pop(run, ([], 0))[1] + 1
+
+    def _settle_released(self) -> None:
+        while self._released:
+            pages, users = self._released.popitem(last=False)[1]
+            for page in reversed(pages):
+                self._users[page] -= users
+                if not self._users[page]:
+                    self._idle[page] = None
 
     def _park(self, root: Hashable, token_ids: Ints, pages: list[int]) -> None:
         """Give up the pages with a sample's own tokens, for which it may come back."""
         shared = self._count_shared(pages)
-        self._let_go(pages[:shared])
+        self._release(tuple(pages[shared - 1 : shared]), pages[:shared])
         if private := pages[shared:]:  # nothing would ever evict an empty entry
             self._free.extend(self._unpark(key := (root, token_ids.tobytes())))
             self._parked[key] = Parked(pages[:shared], private)
@@ -140,9 +155,10 @@ class KVCacheManager:
         whole = token_ids[: len(token_ids) // PAGE_SIZE * PAGE_SIZE]
         keys = ((length, (root, token_ids[:length].tobytes())) for length in lengths)
         length, key = next((pair for pair in keys if pair[1] in self._parked), (0, None))
-        pages = self._hold_cached(root, whole, self._parked[key].shared if key else ())
+        shared = self._parked[key].shared if key else []
+        pages = self._hold_cached(root, whole, tuple(shared[-1:]), shared)
         if key and len(pages) < pages_for(length):
-            known = len(pages) - len(self._parked[key].shared)  # another sample has shared the same since
+            known = len(pages) - len(shared)  # another sample has shared the same since
             parked = self._unpark(key)
             self._free.extend(parked[:known])
             return pages + parked[known:], length
@@ -161,6 +177,7 @@ class KVCacheManager:
         while len(self._free) < count and self._parked:
             self._free.extend(self._unpark(next(iter(self._parked))))
         while len(self._free) < count:
+            self._settle_released()
             page, _ = self._idle.popitem(last=False)
             del self._by_key[self._keys.pop(page)]
             self._free.append(page)

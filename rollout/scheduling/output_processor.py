@@ -28,7 +28,9 @@ class Records:
         """`known`, followed by the values of these slots."""
         if self._values is None or not len(cache_slots):
             return known
-        return np.concatenate([known, self._values[cache_slots]]) if len(known) else self._values[cache_slots]
+        values = self._values[cache_slots]  # joined as bytes: NumPy copies records field by field, 20 times slower
+        parts = [np.ascontiguousarray(known, values.dtype).view(np.uint8), values.view(np.uint8)]
+        return np.concatenate(parts).view(values.dtype) if len(known) else values
 
 
 class OutputProcessor:

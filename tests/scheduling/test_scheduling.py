@@ -268,6 +268,30 @@ def test_branches_and_retries_of_a_turn_compute_only_its_last_page_again(monkeyp
     assert prefilled([sample.extend([7] * 13)]) == 70 % 16 + 13
 
 
+def test_a_turn_runs_as_many_lines_after_a_long_episode_as_after_a_short_one(monkeypatch):
+    def lines_of_last_turn(pages):
+        lines = Counter()
+
+        def trace(frame, *_):
+            if frame.f_globals["__name__"].startswith("rollout."):
+                lines[frame.f_code.co_name] += 1
+            return trace
+
+        engine = ready(monkeypatch)
+        (sample,) = engine.generate([[5] * 16 * pages], SamplingParams(max_tokens=3))
+        with engine.session() as session:
+            for added, tracer in (16 * pages, None), (9, None), (9, trace):
+                sys.settrace(tracer)
+                session.submit(sample.extend([6] * added))
+                (sample,) = session
+        sys.settrace(None)
+        assert_right(sample, end=100)
+        del lines["<lambda>"]  # a bisection's key
+        return lines
+
+    assert lines_of_last_turn(2) == lines_of_last_turn(12)
+
+
 def test_the_work_of_a_dropped_session_ends_with_it(monkeypatch):
     engine = ready(monkeypatch)
     session = engine.session()

@@ -1,5 +1,6 @@
 """A backend that draws each token from a hash of what its pages really hold, and the check of its samples."""
 
+import copy
 import zlib
 from collections import Counter
 
@@ -59,9 +60,9 @@ class HashingBackend:
         self.version = self.version if keep_weights else None
 
     def write_weights(self, tensors, copies):
-        for copy in copies:
-            if copy.target.name == _MARKED:
-                if np.isnan(version := tensors[copy.source][0]):
+        for each in copies:
+            if each.target.name == _MARKED:
+                if np.isnan(version := tensors[each.source][0]):
                     return [copy]
                 self.version = int(version)
         return []
@@ -148,7 +149,9 @@ def assert_right(sample, end=END, start=0):
 
 def audit_pages(engine):
     """Every page is free, parked, idle or admitted, and only one of these. Only shared pages have several users."""
-    pool, slots = engine._scheduler._kv_cache, engine._scheduler._slots
+    pool, slots = copy.copy(engine._scheduler._kv_cache), engine._scheduler._slots
+    pool._released, pool._users, pool._idle = pool._released.copy(), pool._users.copy(), pool._idle.copy()
+    pool._settle_released()  # on a copy, so that samples can still take the runs over
     parked = [page for entry in pool._parked.values() for page in entry.pages]
     prompts = [page for group in {sequence.group for sequence in slots.sequences.values()} for page in group.pages]
     users = Counter([*prompts, *(page for slot in slots.sequences for page in slots.own_pages(slot))])
