@@ -1,9 +1,13 @@
 """The images and videos of a prompt, from what the model's processor returns."""
 
+import functools
 import hashlib
 import math
+import re
+import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -153,8 +157,26 @@ def _positions(inputs: Inputs, length: int) -> Ints:
             merge = math.isqrt(frames // kind.frames * rows * columns // (end - start))
             within[:, start:end] = np.indices((frames // kind.frames, rows // merge, columns // merge)).reshape(3, -1)
             advances[start:end] = 0
-            advances[end - 1] = max(rows, columns) // merge
+            duration, *sides = within[:, end - 1] + 1
+            advances[end - 1] = duration if duration > max(sides) and _text_follows_time() else max(sides)
     return advances.cumsum(dtype=np.int32) - advances + within
+
+
+def _text_follows_time() -> bool:
+    """Whether the trainer starts the text after a video beyond the video's last time position, not just its sides.
+
+    The library that runs here decides that, whichever saved the checkpoint. PaddleFormers installs transformers too.
+    """
+    return "paddleformers" in sys.modules or not (5, 3) <= _transformers_release() < (5, 27)
+
+
+@functools.cache
+def _transformers_release() -> tuple[int, ...]:
+    """Empty if it is not installed."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version("transformers"))[:2]))
+    except metadata.PackageNotFoundError:
+        return ()
 
 
 def _read_kind(

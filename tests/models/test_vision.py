@@ -1,6 +1,8 @@
 import copy
 import json
+import sys
 from dataclasses import replace
+from importlib import metadata
 from unittest import mock
 
 import layouts
@@ -23,6 +25,7 @@ from tiny_vision import (
 )
 
 from rollout import RequestError, RolloutEngine, RolloutError, Sample, SamplingParams, WeightsError
+from rollout.inputs import images
 from rollout.scheduling.encoder_cache import EncoderCache
 
 FEW = SamplingParams(n=2, max_tokens=3, ignore_eos=True)
@@ -152,6 +155,30 @@ def test_a_padded_batch_is_split_and_padded_gives_the_trainers_inputs(native, mo
     assert (ours - theirs)[sampled].abs().max() < 2e-4
 
 
+@pytest.mark.parametrize(
+    ("transformers", "paddleformers", "after"),
+    [
+        ("5.2.0", False, 6),
+        ("5.3.0", False, 3),
+        ("5.26.0", False, 3),
+        ("5.27.0rc1", False, 6),
+        ("6.0.0", False, 6),
+        ("5.3.0", True, 6),
+        (metadata.PackageNotFoundError(), False, 6),
+    ],
+)
+def test_text_after_a_long_video_starts_where_the_trainers_library_starts_it(
+    monkeypatch, transformers, paddleformers, after
+):
+    monkeypatch.setattr(images, "_transformers_release", images._transformers_release.__wrapped__)
+    monkeypatch.setattr(metadata, "version", mock.Mock(side_effect=[transformers]))
+    if paddleformers:
+        monkeypatch.setitem(sys.modules, "paddleformers", mock.Mock())
+    prompt = processed((10, 2, 4), 1)  # from position 1: 5 steps of time, 1 row and 2 columns
+    positions = images.padded_inputs([prompt], prompt["attention_mask"])["position_ids"]
+    assert positions[:, 0, -2:].tolist() == [[after, after + 1]] * 3
+
+
 def test_transformers_own_processor_gives_the_prompts(native, model):
     pytest.importorskip("PIL")
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -169,12 +196,12 @@ def test_transformers_own_processor_gives_the_prompts(native, model):
     sizes = {"shortest_edge": 36, "longest_edge": 900}
     processor = WithoutVideos(Ernie4_5_VLMoeImageProcessorPil(patch_size=3, size=sizes), tokenizer)
     rng, picture = np.random.default_rng(0), f"<{IMAGE_START}><{IMAGE}><{IMAGE_END}>"
-    images = [[rng.integers(0, 256, (*size, 3), np.uint8) for size in own] for own in ([(12, 20), (25, 7)], [(40, 40)])]
+    arrays = [[rng.integers(0, 256, (*size, 3), np.uint8) for size in own] for own in ([(12, 20), (25, 7)], [(40, 40)])]
     texts = [f"<7>{picture}<8>{picture}<9>", f"{picture}<5><6>"]
-    prompts = [dict(processor(own, text, return_tensors="np")) for own, text in zip(images, texts, strict=True)]
+    prompts = [dict(processor(own, text, return_tensors="np")) for own, text in zip(arrays, texts, strict=True)]
     engine = ready(model, native)
-    assert_matches(model, prompts, engine.generate(processor(images, texts, padding=True, return_tensors="pt"), FEW))
-    assert_matches(model, prompts, engine.generate([processor(images[0], texts[0])], FEW))
+    assert_matches(model, prompts, engine.generate(processor(arrays, texts, padding=True, return_tensors="pt"), FEW))
+    assert_matches(model, prompts, engine.generate([processor(arrays[0], texts[0])], FEW))
 
 
 def test_samples_with_images_are_saved_resumed_and_extended(native, model, encoded):
