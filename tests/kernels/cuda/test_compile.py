@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from conftest import SUPPORT
@@ -31,4 +32,10 @@ def test_the_oldest_driver_is_named(monkeypatch):
     for name, result in {"cuInit": (), "cuDeviceGet": (0,), "cuDriverGetVersion": (11080,)}.items():
         monkeypatch.setattr(cu, name, lambda *_, result=result: (cu.CUresult.CUDA_SUCCESS, *result))
     with pytest.raises(RolloutError, match=r"driver 525 \(CUDA 12\.0\) or later, but this one is for CUDA 11\.8"):
+        RolloutEngine(FAMILIES["llama"], device="gpu:0")
+
+
+def test_the_oldest_driver_is_named_if_the_bindings_cannot_load_this_one(monkeypatch):
+    monkeypatch.setattr(cu, "cuInit", mock.Mock(side_effect=RuntimeError("Failed to get cuGetProcAddress_v2")))
+    with pytest.raises(RolloutError, match=r"cuGetProcAddress_v2.*driver 525 \(CUDA 12\.0\) or later"):
         RolloutEngine(FAMILIES["llama"], device="gpu:0")

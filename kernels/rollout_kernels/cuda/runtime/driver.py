@@ -31,16 +31,14 @@ def check(result: tuple[Any, ...]) -> Any:
 
 def describe(ordinal: int) -> DeviceProperties:
     """Creates no context."""
+    needs = "the cuda backend needs NVIDIA's driver 525 (CUDA 12.0) or later"
     try:
-        check(cu.cuInit(0))
+        check(cu.cuInit(0))  # with an older driver, cuda-bindings fails here already
         device, version = check(cu.cuDeviceGet(ordinal)), check(cu.cuDriverGetVersion())
     except RuntimeError as error:
-        raise ValueError(f"gpu:{ordinal} cannot be used: {error}") from error
+        raise ValueError(f"gpu:{ordinal} cannot be used: {error}; {needs}") from error
     if version < 12000:
-        raise ValueError(
-            f"the cuda backend needs NVIDIA's driver 525 (CUDA 12.0) or later, but this one is for CUDA "
-            f"{version // 1000}.{version % 1000 // 10}"
-        )
+        raise ValueError(f"{needs}, but this one is for CUDA {version // 1000}.{version % 1000 // 10}")
 
     def attribute(name: str) -> int:
         return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
