@@ -21,14 +21,13 @@ _FIELDS = {
 _NO_EFFECT_ON_SAMPLES = {"bos_token_id", "pad_token_id", "cache_implementation", "use_cache"}
 # What the engine lacks, with the value that turns it off.
 _OFF = {"repetition_penalty": 1, "no_repeat_ngram_size": 0, "num_beams": 1, "num_return_sequences": 1}
-_UNTIL_THE_CONTEXT_ENDS = 2**31 - 1
 
 
 def sampling_params(settings: Mapping[str, Any], **fields: Any) -> SamplingParams:
     """Refuses a setting that the engine lacks: ignoring it would train on samples from another policy."""
     given = {name: value for name, value in settings.items() if value is not None}
     do_sample, ends = given.pop("do_sample", True), given.pop("eos_token_id", ())
-    fields |= {"max_tokens": _UNTIL_THE_CONTEXT_ENDS, "stop_token_ids": np.ravel(ends).tolist()}
+    fields |= {"max_tokens": None, "stop_token_ids": np.ravel(ends).tolist()}
     for name, value in given.items():
         if name in _FIELDS:
             fields[_FIELDS[name]] = value
