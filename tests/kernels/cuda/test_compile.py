@@ -11,7 +11,7 @@ from tiny import FAMILIES
 from rollout import RolloutEngine, RolloutError
 
 KERNELS = """
-    add_and_norm attend attend_and_merge cache_latent clear_counts copy_pieces draw embed expert_product gate list_pairs
+    add_and_norm attend attend_and_merge cache_latent clear_counts copy_pieces draw embed expert_gemm gate list_pairs
     multiply_by_head gemm quantise remove_banned rotate_and_cache route scatter sum_pairs summarise_blocks
     add_and_layer_norm attend_in_frames copy_rows gelu mark_tokens rotate_patches commit prepare
 """
