@@ -145,10 +145,11 @@ def floor_seconds(config: dict[str, Any] | str, samples: Sequence[Sample]) -> fl
     for length, last in groups.values():
         cached[:last] += length
     prompts, token_flop = np.array([length for length, _ in groups.values()], float), 2 * (dense + chosen * experts)
-    attention_flop = spec.layers * spec.heads * (spec.key_width + spec.value_width)
+    layers, shape = len(spec.layers), spec.attention
+    attention_flop = layers * shape.heads * (shape.key_width + shape.value_width)
     prefill = (token_flop * prompts + attention_flop * prompts**2).sum() / FLOP_PER_SECOND
     weight_bytes = 2 * (dense + head + experts * (1 - (1 - chosen) ** rows))
     gemms = np.maximum(
         weight_bytes / BYTES_PER_SECOND, (token_flop * (rows + replied) + 2 * head * rows) / FLOP_PER_SECOND
     )
-    return float(prefill + (gemms + 2 * cached * spec.layers * spec.slot_width / BYTES_PER_SECOND)[1:].sum())
+    return float(prefill + (gemms + 2 * cached * layers * shape.slot_width / BYTES_PER_SECOND)[1:].sum())

@@ -107,7 +107,7 @@ class PrefillClient:
             send_prompts(connection, identity, prompts)
             while len(pages):
                 count = connection.receive(Annotated[int, Meta(gt=0, le=len(pages))])
-                for layer in range(self._spec.layers):
+                for layer in range(len(self._spec.layers)):
                     channel.receive(layer, pages[:count])
                 pages = pages[count:]
             connection.receive(transport.Done)

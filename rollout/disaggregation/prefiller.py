@@ -77,7 +77,7 @@ class Prefiller:
         self._scheduler.add([self._sequence(index, prompt, done) for index, prompt in enumerate(prompts)])
         while len(done) < len(prompts):
             self._scheduler.step()
-            self._producer.finish(self._spec.layers)
+            self._producer.finish(len(self._spec.layers))
             self._scheduler.abort(self._scheduler.running)
         return [each.routes[each.group.tag.held_pages * PAGE_SIZE :] for each in done if each.routes is not None]
 

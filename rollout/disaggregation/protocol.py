@@ -63,7 +63,7 @@ def fixed_identity(config: ModelConfig, spec: ModelSpec, backend: str) -> Identi
         "model": f"{config.family} {hashlib.sha256(text.encode()).hexdigest()[:16]}",
         "dtype": spec.dtype,
         "quantization": str(spec.quantization),
-        "page layout": f"{backend}, {PAGE_SIZE} slots of {spec.slot_width}",
+        "page layout": f"{backend}, {PAGE_SIZE} slots of {spec.attention.slot_width}",
     }
 
 

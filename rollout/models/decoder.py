@@ -2,7 +2,7 @@
 
 from rollout.models.config import ModelConfig
 from rollout.models.layers import LayerBuilder
-from rollout_kernels.interface.layers import MLAWeights, MoEConfig, MoEWeights, Weight
+from rollout_kernels.interface.layers import AttentionSpec, LayerSpec, MLAWeights, MoEConfig, MoEWeights, Weight
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.ops import Ops
 from rollout_kernels.interface.ranks import Ranks
@@ -15,7 +15,7 @@ class Decoder(LayerBuilder):
         super().__init__(config, ranks, quantization)
         table = (config.vocab_size, config.hidden_size)
         self.embedding = self._replicated("embed_tokens.weight", *table)
-        self.layers = [self._layer(index) for index in range(config.layers)]
+        self.layers = [self._layer(self.layer_spec(number)) for number in range(config.layers)]
         self.norm = self._replicated("norm.weight", config.hidden_size)
         self.head = self.embedding if config.tied_embeddings else self._replicated("lm_head.weight", *table)
         # Last, as a backend stores weights in this order and reads ahead, and decoding uses none of these.
@@ -34,28 +34,30 @@ class Decoder(LayerBuilder):
     def moe(self) -> MoEConfig | None:
         return self.config.moe and self.config.moe._replace(expert_size=self._widest_expert)
 
+    def layer_spec(self, number: int) -> LayerSpec:
+        config = self.config
+        attention = AttentionSpec(self._heads.size, self._kv_heads.size, config.head_dim, config.mla)
+        sparse = sorted(config.moe.layer_ids if config.moe else ())
+        moe_index = sparse.index(number) if number in sparse else None
+        return LayerSpec(number, attention, config.rotary, config.norm_eps, config.head_norms, moe_index)
+
     def spec(self, dtype: str, vocab_limit: int, max_pages: int) -> ModelSpec:
         config = self.config
         return ModelSpec(
             dtype=dtype,
-            layers=config.layers,
+            layers=[layer.spec for layer in self.layers],
             hidden_size=config.hidden_size,
             intermediate_size=self._widest_mlp,
-            heads=self._heads.size,
-            kv_heads=self._kv_heads.size,
-            head_dim=config.head_dim,
             vocab_size=config.vocab_size,
             vocab_limit=vocab_limit,
             max_pages=max_pages,
             norm_eps=config.norm_eps,
-            rotary=config.rotary,
             weights=self.weights,
             forward=self.forward,
             head=self.head,
             moe=self.moe,
             scales=config.scales,
             padding_idx=config.padding_idx,
-            mla=config.mla,
             quantization=self.quantization,
             vision=self.tower.spec if self.tower else None,
         )
@@ -64,21 +66,21 @@ class Decoder(LayerBuilder):
         hidden = ops.embed(self.embedding)
         if ops.has_images:
             hidden = ops.place_images(hidden)
-        for index, layer in enumerate(self.layers):
-            if isinstance(attention := layer.attention, MLAWeights):
-                queries = ops.project_mla(hidden, layer.attention_norm, attention, index)
-            else:
-                queries = ops.project_qkv(hidden, layer.attention_norm, *attention, index)
-            if layer is self.layers[-1] and not ops.runs_last_layer:
-                return
-            attended = ops.attend(queries, index)
+        for spec, attention_norm, attention, output, mlp_norm, mlp in self.layers:
             if isinstance(attention, MLAWeights):
-                attended = ops.expand_values(attended, attention.up)
-            hidden = ops.add_projection(hidden, attended, layer.output)
-            if isinstance(layer.mlp, MoEWeights):
-                image_experts = self.image_experts[index] if ops.has_images else None
-                hidden = ops.add_experts(hidden, layer.mlp_norm, layer.mlp, image_experts)
+                queries = ops.project_mla(hidden, attention_norm, attention, spec)
             else:
-                gate_up, down = layer.mlp
-                hidden = ops.add_projection(hidden, ops.project_gated(hidden, layer.mlp_norm, gate_up), down)
+                queries = ops.project_qkv(hidden, attention_norm, *attention, spec)
+            if spec is self.layers[-1].spec and not ops.runs_last_layer:
+                return
+            attended = ops.attend(queries, spec)
+            if isinstance(attention, MLAWeights):
+                attended = ops.expand_values(attended, attention.up, spec)
+            hidden = ops.add_projection(hidden, attended, output)
+            if isinstance(mlp, MoEWeights):
+                image_experts = self.image_experts[spec.number] if ops.has_images else None
+                hidden = ops.add_experts(hidden, mlp_norm, mlp, image_experts, spec)
+            else:
+                gate_up, down = mlp
+                hidden = ops.add_projection(hidden, ops.project_gated(hidden, mlp_norm, gate_up, spec), down)
         ops.keep_outputs(hidden, self.norm)

@@ -1,6 +1,7 @@
 """What the file of a model family states, and the reading of the config fields that all families share."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rollout.inputs.limits import LONGEST_CONTEXT, MOST_EXPERTS, MOST_EXPERTS_IN_ALL, MOST_HEADS, MOST_LAYERS
@@ -96,7 +97,7 @@ class Family(NamedTuple):
             output_bias=has(self.output_bias),
             mlp_bias=has(self.mlp_bias),
             head_norms=self.head_norms,
-            rotary=rotary._replace(interleaved=has(self.interleaved_rotary)),
+            rotary=replace(rotary, interleaved=has(self.interleaved_rotary)),
             vision=self.read_vision(raw, head_dim),
         )
         return self.extend(config, fields)

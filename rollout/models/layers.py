@@ -9,11 +9,12 @@ from rollout.models.config import ModelConfig
 from rollout.models.registry import FAMILIES
 from rollout.models.sharding import ShardRange, ShardSpec, local_channels, local_experts, local_heads, whole
 from rollout_kernels.frameworks.views import FP8
-from rollout_kernels.interface.layers import FP8_BLOCK, Linear, MLAConfig, MLAWeights, MoEConfig, MoEWeights, Weight
+from rollout_kernels.interface.layers import FP8_BLOCK, LayerSpec, Linear, MLAWeights, MoEConfig, MoEWeights, Weight
 from rollout_kernels.interface.ranks import Ranks
 
 
 class Layer(NamedTuple):
+    spec: LayerSpec
     attention_norm: Weight
     attention: tuple[Linear, tuple[Weight, Weight] | None] | MLAWeights  # or else its qkv and its head norms
     output: Linear
@@ -35,33 +36,36 @@ class LayerBuilder:
         self._hidden = whole(config.hidden_size)
         self._widest_mlp = self._widest_expert = 0
 
-    def _layer(self, index: int) -> Layer:
-        config, moe, mla = self.config, self.config.moe, self.config.mla
-        prefix = f"layers.{index}"
+    def _layer(self, spec: LayerSpec) -> Layer:
+        config, mla = self.config, spec.attention.mla
+        prefix, moe = f"layers.{spec.number}", None if spec.moe_index is None else config.moe
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        values = self._heads.times(mla.value_dim if mla else config.head_dim)
+        values = self._heads.times(mla.value_dim if mla else spec.attention.head_dim)
         return Layer(
+            spec,
             self._replicated(f"{prefix}.input_layernorm.weight", config.hidden_size),
-            self._mla(attention, mla) if mla else self._qkv(attention),
+            self._mla(attention, spec) if mla else self._qkv(attention, spec),
             self._linear(f"{attention}.o_proj", ShardSpec({"o_proj": self._hidden}, values), config.output_bias),
             self._replicated(f"{prefix}.post_attention_layernorm.weight", config.hidden_size),
-            self._moe(prefix, moe) if moe and index in moe.layer_ids else self._dense(mlp, config.intermediate_size),
+            self._moe(prefix, moe) if moe else self._dense(mlp, config.intermediate_size),
         )
 
-    def _qkv(self, name: str) -> tuple[Linear, tuple[Weight, Weight] | None]:
-        config, size = self.config, self.config.head_dim
+    def _qkv(self, name: str, spec: LayerSpec) -> tuple[Linear, tuple[Weight, Weight] | None]:
+        config, size = self.config, spec.attention.head_dim
         queries, keys = self._heads.times(size), self._kv_heads.times(size)
         head_norms = None
-        if config.head_norms:
+        if spec.head_norms:
             query_norm, key_norm = (self._replicated(f"{name}.{norm}.weight", size) for norm in ("q_norm", "k_norm"))
             head_norms = query_norm, key_norm
         qkv = ShardSpec({"q_proj": queries, "k_proj": keys, "v_proj": keys}, self._hidden)
         return self._linear(f"{name}.qkv_proj", qkv, config.qkv_bias, run=size), head_norms
 
-    def _mla(self, name: str, mla: MLAConfig) -> MLAWeights:
-        queries, rank = self._heads.times(mla.key_dim + self.config.head_dim), mla.query_rank
+    def _mla(self, name: str, spec: LayerSpec) -> MLAWeights:
+        mla = spec.attention.mla
+        assert mla is not None
+        queries, rank = self._heads.times(spec.attention.query_width), mla.query_rank
         parts = {"q_a_proj": whole(rank)} if rank else {"q_proj": queries}
-        parts["kv_a_proj_with_mqa"] = whole(mla.rank + self.config.head_dim)
+        parts["kv_a_proj_with_mqa"] = whole(spec.attention.key_width)
         down = self._linear(f"{name}.qkv_a_proj", ShardSpec(parts, self._hidden)).weight
         norm, query = self._replicated(f"{name}.kv_a_layernorm.weight", mla.rank), None
         if rank:

@@ -81,7 +81,7 @@ class LiveModel:
         return built if runs_all or not built else fields.count("num_hidden_layers")
 
     def _settings(self, layers: list[Any]) -> dict[str, Any]:
-        """The settings that the modules keep as attributes. The engine has one value of each for all layers."""
+        """The settings that the modules keep as attributes. A config has one value of each for all layers."""
         found: dict[str, tuple[str, Any]] = {}
         places = [("the model", self._read(self._backbone, _BACKBONE))]
         places += [(f"layer {index}", self._read(layer, _LAYER)) for index, layer in enumerate(layers)]
@@ -207,12 +207,11 @@ def _with_settings(config: ModelConfig, settings: Fields) -> ModelConfig:
 
     rotary, mla, vision = config.rotary, config.mla, config.vision
     query_size = config.head_dim + (mla.key_dim if mla else 0)
+    inv_freq = frequencies("inv_freq", rotary.frequencies)
     return replace(
         config,
         norm_eps=number("rms_norm_eps", config.norm_eps),
-        rotary=rotary._replace(
-            frequencies=frequencies("inv_freq", rotary.frequencies), scale=number("attention_scaling", rotary.scale)
-        ),
+        rotary=replace(rotary, frequencies=inv_freq, scale=number("attention_scaling", rotary.scale)),
         scales=config.scales._replace(attention=number("attention scale", config.scales.attention, query_size**0.5)),
         mla=mla and mla._replace(norm_eps=number("latent norm epsilon", mla.norm_eps)),
         vision=vision and vision._replace(frequencies=frequencies("vision inv_freq", vision.frequencies)),

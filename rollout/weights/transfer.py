@@ -26,7 +26,7 @@ _Entry: Any = tuple[str, tuple[Annotated[int, Meta(ge=0)], ...], str, Literal[LA
 class _Manifest(Struct):
     format: Literal[1]
     outline: list[_Entry] | None  # None for a stream
-    model: dict[str, Any] | None  # the traits of a live model or a checkpoint
+    model: dict[str, Any] | None  # the hyperparameters of a live model or a checkpoint
 
 
 class _TensorHeader(Struct):

@@ -61,7 +61,7 @@ def assert_same_weights(first, second):
 def joined(ranks, tensor, expert):
     """The ranks' weights put together again under transformers' names, with a KV head for every query head."""
     state = {}
-    spec, head = ranks[0].spec, ranks[0].spec.head_dim
+    spec, head = ranks[0].spec, ranks[0].spec.attention.head_dim
     for name in ranks[0].weights:
         pieces = [rank.weights[name] for rank in ranks]
         if ".experts." in name:
@@ -72,11 +72,13 @@ def joined(ranks, tensor, expert):
                 continue
         rows = 1 if ".experts." in name else 0
         if "qkv_proj" in name:
-            ends = [spec.heads * head, (spec.heads + spec.kv_heads) * head]
+            ends = [spec.attention.heads * head, (spec.attention.heads + spec.attention.kv_heads) * head]
             for letter, *parts in zip("qkv", *(np.split(piece, ends) for piece in pieces[:tensor]), strict=True):
-                state[name.replace("qkv", letter)] = np.concatenate([by_query(p, head, spec.heads) for p in parts])
+                state[name.replace("qkv", letter)] = np.concatenate(
+                    [by_query(p, head, spec.attention.heads) for p in parts]
+                )
         elif "qkv_a_proj" in name:
-            parts = np.split(pieces[-1], [spec.mla.query_rank])
+            parts = np.split(pieces[-1], [spec.attention.mla.query_rank])
             state |= dict(
                 zip((name.replace("qkv_a_proj", p) for p in ("q_a_proj", "kv_a_proj_with_mqa")), parts, strict=True)
             )
@@ -115,7 +117,7 @@ def test_the_ranks_hold_the_whole_model_between_them_from_any_layout(family, ten
     assert state.keys() == expected.keys()
     for name, array in expected.items():
         if "k_proj" in name or "v_proj" in name:
-            array = by_query(array, ranks[0].spec.head_dim, config["num_attention_heads"])
+            array = by_query(array, ranks[0].spec.attention.head_dim, config["num_attention_heads"])
         assert np.array_equal(state[name], array), name
 
     for layout in EXPERT_LAYOUTS.values():
@@ -135,7 +137,7 @@ def test_the_ranks_hold_the_whole_model_between_them_from_any_layout(family, ten
 )
 def test_the_spec_has_this_ranks_sizes(family, tensor, expert, sizes):
     spec = Rank(MOE_FAMILIES[family], 3, tensor, expert).spec
-    assert (spec.heads, spec.kv_heads, spec.intermediate_size, spec.moe.expert_size) == sizes
+    assert (spec.attention.heads, spec.attention.kv_heads, spec.intermediate_size, spec.moe.expert_size) == sizes
 
 
 @pytest.mark.parametrize(

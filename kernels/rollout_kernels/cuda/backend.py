@@ -30,7 +30,7 @@ class CudaBackend:
             raise ValueError(f"FP8 needs compute capability 8.9, but {device} has {properties.capability / 10}")
         if spec.quantization and spec.dtype == "float32":
             raise ValueError("FP8 needs dtype='bfloat16' or 'float16' for all that is not quantised, not float32")
-        page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * ITEM_BYTES[spec.dtype]
+        page_bytes = len(spec.layers) * PAGE_SIZE * spec.attention.slot_width * ITEM_BYTES[spec.dtype]
         self.limits = Limits(REQUEST_SLOTS, PREFILL_TOKENS, TOKEN_BUDGET, LAG, page_bytes)
         self._arguments = spec, device, properties, max_memory, ranks
         self._opened: ModelRunner | None = None
@@ -64,7 +64,7 @@ class CudaBackend:
 
         nccl.load()
         spec, device = self._arguments[:2]
-        page_bytes = self.limits.page_bytes // spec.layers
+        page_bytes = self.limits.page_bytes // len(spec.layers)
         return lambda *ends: channel.NcclChannel(
             self._runner.runtime, device.ordinal, self._runner.cache, page_bytes, *ends
         )

@@ -70,8 +70,8 @@ class KVCache:
         spec = tuning.spec
         self.arena = memory.arena()
         self._base = Pointer(self.arena.address, spec.dtype)
-        self._layers = spec.layers
-        self._page_size = PAGE_SIZE * spec.slot_width
+        self._layers = len(spec.layers)
+        self._page_size = PAGE_SIZE * spec.attention.slot_width
         self._block_pages = 32
 
     @property
@@ -122,35 +122,35 @@ class Workspace:
     quantised: Quantised  # any other input of a GEMM
 
     def __init__(self, memory: DeviceMemory, tuning: Tuning, expert_ranks: int) -> None:
-        spec, dtype, tokens = tuning.spec, tuning.spec.dtype, PREFILL_TOKENS
+        spec, shape, dtype, tokens = tuning.spec, tuning.spec.attention, tuning.spec.dtype, PREFILL_TOKENS
         self.arena, self.id_arena = memory.arena(), memory.arena()
         self.id_lists = Pointer(self.id_arena.address, "int32")
         layout = Layout(self.arena.address)
         take = layout.take
         start = Pointer(self.arena.address, "int32")
         shapes = [StepShape(size, size <= BUCKETS[-1], True, None) for size in (*BUCKETS, tokens)]
-        steps = [StepInputs(start, tuning, shape) for shape in shapes]
+        steps = [StepInputs(start, tuning, each) for each in shapes]
         self.inputs = take("int32", max(step.most_words for step in steps))
         self.sequences = take("int32", REQUEST_SLOTS, SEQUENCE_WORDS + spec.max_pages)
         self.page_table = self.sequences.plus(REQUEST_SLOTS * SEQUENCE_WORDS)
         self.table_updates = take("int32", 2, TABLE_UPDATES)
         self.positions, self.cache_slots = take("int32", tokens), take("int32", tokens)
         self.output_slots, self.drawn = take("int32", REQUEST_SLOTS), take("int32", REQUEST_SLOTS, 4)
-        self.frequencies = take("float32", spec.head_dim // 2)
+        self.frequencies = {rotary: take("float32", len(rotary.frequencies)) for rotary in spec.rotaries}
         self.gemm_scratch = take("int8", GEMM_SCRATCH_BYTES)
 
-        attention = spec.heads * spec.value_width
-        projected = spec.heads * (spec.head_dim + (spec.mla.key_dim if spec.mla else 0)) + spec.slot_width
-        query_rank, value_dim = (spec.mla.query_rank, spec.mla.value_dim) if spec.mla else (0, spec.head_dim)
-        widest = max(2 * spec.intermediate_size, projected, query_rank + spec.slot_width, spec.hidden_size)
+        attention = shape.heads * shape.value_width
+        projected = shape.heads * shape.query_width + shape.slot_width
+        query_rank, value_dim = (shape.mla.query_rank, shape.mla.value_dim) if shape.mla else (0, shape.head_dim)
+        widest = max(2 * spec.intermediate_size, projected, query_rank + shape.slot_width, spec.hidden_size)
         widest = max(widest, 2 * spec.moe.experts if spec.moe else 0)
         self.live = take("int32", tokens)
-        self.angles = take("float32", tokens, spec.head_dim)
+        self.angles = {rotary: take("float32", tokens, shape.head_dim) for rotary in spec.rotaries}
         self.residual = take("float32", tokens, spec.hidden_size)
         # Nothing from here on outlasts a step, so the vision tower works there before the first layer.
         self.normed = take(dtype, tokens, spec.hidden_size)
         # Under MLA each of the two also serves, while it is free, for the other's narrow form.
-        self.queries = take(dtype, tokens, spec.heads * max(spec.key_width, value_dim))
+        self.queries = take(dtype, tokens, shape.heads * max(shape.key_width, value_dim))
         self.attended = take(dtype, tokens, max(attention, query_rank))
         self.gated = take(dtype, tokens, spec.intermediate_size)
 
@@ -158,7 +158,7 @@ class Workspace:
         parts = max(step.attention.most_parts for step in steps if step.last_items)
         gemm = widest * max(tokens * ITEM_BYTES[dtype], 4 * MOST_SPLITS * SKINNY_ROWS)
         self.scratch = take("int8", max(gemm, 4 * parts * attention, 4 * LOGIT_ROWS * spec.vocab_size))
-        self.lses = take("float32", parts, spec.heads)
+        self.lses = take("float32", parts, shape.heads)
 
         self.blocks = max(next_power_of_2(-(-spec.vocab_size // SAMPLING_BLOCK)), 16)
         self.block_tops = take("float32", LOGIT_ROWS, self.blocks)
@@ -169,6 +169,6 @@ class Workspace:
             self.experts = ExpertSpace(layout, spec, spec.moe, expert_ranks)
         if spec.quantization:
             self.quantised_normed = Quantised.take(layout, (tokens, spec.hidden_size))
-            deepest = max(spec.intermediate_size, spec.heads * value_dim, query_rank)
+            deepest = max(spec.intermediate_size, shape.heads * value_dim, query_rank)
             self.quantised = Quantised.take(layout, (tokens, deepest), *(self.experts.inputs if spec.moe else ()))
         self.size = layout.size

@@ -1,7 +1,6 @@
 """The ops, as launches. They only write a program, which is then compiled, run or captured as a whole."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -20,7 +19,7 @@ from rollout_kernels.cuda.moe import HeldExperts, Routed
 from rollout_kernels.cuda.runtime import Call, Pointer
 from rollout_kernels.cuda.tuning import StepShape
 from rollout_kernels.cuda.vision import StepImages
-from rollout_kernels.interface.layers import FP8_BLOCK, Linear, MLAWeights, MoEWeights, Weight
+from rollout_kernels.interface.layers import FP8_BLOCK, LayerSpec, Linear, MLAWeights, MoEWeights, Weight
 from rollout_kernels.interface.ranks import Shard
 
 
@@ -39,7 +38,7 @@ class CudaOps:
     def __post_init__(self) -> None:
         gemms, self.runs_last_layer = self.gemms, self.shape.runs_last_layer
         self.tuning, self.work, self.program = gemms.tuning, gemms.work, gemms.program
-        self._launch, self._pointer, self._moe_layers = gemms.launch, gemms.pointer, itertools.count()
+        self._launch, self._pointer = gemms.launch, gemms.pointer
 
     @property
     def has_images(self) -> bool:
@@ -47,19 +46,20 @@ class CudaOps:
 
     def embed(self, table: Weight) -> Projected:
         spec, work = self.tuning.spec, self.work
-        self._launch(
-            embed,
-            (self.step.tokens,),
-            *(work.residual, work.angles, work.live, self._pointer(table), work.frequencies),
-            *(self.step.fields.token_ids, work.positions),
-            HIDDEN=spec.hidden_size,
-            HIDDEN_BLOCK=next_power_of_2(spec.hidden_size),
-            HALF=spec.head_dim // 2,
-            HALF_BLOCK=max(next_power_of_2(spec.head_dim // 2), 8),
-            ROTARY_SCALE=float(spec.rotary.scale),
-            SCALE=float(spec.scales.embedding),
-            PADDING_IDX=-1 if spec.padding_idx is None else spec.padding_idx,
-        )
+        for rotary in spec.rotaries:  # each launch writes the same rows, and one rotary's angles
+            self._launch(
+                embed,
+                (self.step.tokens,),
+                *(work.residual, work.angles[rotary], work.live, self._pointer(table), work.frequencies[rotary]),
+                *(self.step.fields.token_ids, work.positions),
+                HIDDEN=spec.hidden_size,
+                HIDDEN_BLOCK=next_power_of_2(spec.hidden_size),
+                HALF=len(rotary.frequencies),
+                HALF_BLOCK=max(next_power_of_2(len(rotary.frequencies)), 8),
+                ROTARY_SCALE=float(rotary.scale),
+                SCALE=float(spec.scales.embedding),
+                PADDING_IDX=-1 if spec.padding_idx is None else spec.padding_idx,
+            )
         return Projected(None, None, 0)
 
     def place_images(self, hidden: Projected) -> Projected:
@@ -68,33 +68,34 @@ class CudaOps:
         return hidden
 
     def project_qkv(
-        self, hidden: Projected, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
+        self, hidden: Projected, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: LayerSpec
     ) -> Pointer:
-        spec, work = self.tuning.spec, self.work
-        parts, bias, splits = self.gemms.project(self._norm(hidden, norm), qkv, self.step.tokens)
+        spec, work = layer.attention, self.work
+        parts, bias, splits = self.gemms.project(self._norm(hidden, norm, layer), qkv, self.step.tokens)
         head_block = 4 if splits > 1 else 16
         self._launch(
             rotate_and_cache,
             (self.step.tokens, cdiv(spec.heads + 2 * spec.kv_heads, head_block)),
-            *(work.queries, self.cache.layer(layer), parts, bias, *map(self._pointer, head_norms or (None, None))),
-            *(work.angles, work.live, work.cache_slots),
+            *(work.queries, self.cache.layer(layer.number), parts, bias),
+            *(*map(self._pointer, head_norms or (None, None)), work.angles[layer.rotary], work.live, work.cache_slots),
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             HALF=spec.head_dim // 2,
             HALF_BLOCK=max(next_power_of_2(spec.head_dim // 2), 8),
             HEAD_BLOCK=head_block,
-            INTERLEAVED=spec.rotary.interleaved,
-            QUERY_SCALE=float(spec.scales.attention),
+            INTERLEAVED=layer.rotary.interleaved,
+            QUERY_SCALE=float(self.tuning.spec.scales.attention),
             SPLITS=splits,
-            EPS=spec.norm_eps,
+            EPS=layer.norm_eps,
         )
         self._cached(layer)
         return work.queries
 
-    def project_mla(self, hidden: Projected, norm: Weight, weights: MLAWeights, layer: int) -> Pointer:
-        spec, work, count, gemms = self.tuning.spec, self.work, self.step.tokens, self.gemms
+    def project_mla(self, hidden: Projected, norm: Weight, weights: MLAWeights, layer: LayerSpec) -> Pointer:
+        spec, work, count, gemms = layer.attention, self.work, self.step.tokens, self.gemms
         assert spec.mla is not None
-        normed, queries, width = self._norm(hidden, norm), work.scratch.cast(spec.dtype), weights.down.shape[0]
+        normed, width = self._norm(hidden, norm, layer), weights.down.shape[0]
+        queries = work.scratch.cast(self.tuning.spec.dtype)
         if weights.query:
             parts, _, splits = gemms.project(normed, Linear(weights.down), count)
         else:
@@ -102,12 +103,12 @@ class CudaOps:
         self._launch(
             cache_latent,
             (count,),
-            *(work.attended, self.cache.layer(layer), parts, self._pointer(weights.query and weights.query[0])),
-            *(self._pointer(weights.norm), work.angles, work.live, work.cache_slots),
+            *(work.attended, self.cache.layer(layer.number), parts, self._pointer(weights.query and weights.query[0])),
+            *(self._pointer(weights.norm), work.angles[layer.rotary], work.live, work.cache_slots),
             QUERY_WIDTH=width - spec.slot_width,
             RANK=spec.mla.rank,
             HALF=spec.head_dim // 2,
-            INTERLEAVED=spec.rotary.interleaved,
+            INTERLEAVED=layer.rotary.interleaved,
             SPLITS=splits,
             EPS=spec.mla.norm_eps,
             warps=8,
@@ -116,21 +117,21 @@ class CudaOps:
         if weights.query:
             gemms.multiply(queries, work.attended, weights.query[1], count)
             width = weights.query[1].shape[0]
-        scale = spec.score_scale * spec.value_width**0.5  # attention divides by that root
-        return self._by_head(work.queries, queries, width, weights.up, work.angles, scale)
+        scale = self.tuning.spec.score_scale * spec.value_width**0.5  # attention divides by that root
+        return self._by_head(queries, width, weights.up, work.angles[layer.rotary], scale, layer)
 
-    def expand_values(self, attended: Pointer, up: Weight) -> Pointer:
-        return self._by_head(self.work.queries, attended, self.tuning.spec.heads * up.shape[1], up, None, 1.0)
+    def expand_values(self, attended: Pointer, up: Weight, layer: LayerSpec) -> Pointer:
+        return self._by_head(attended, layer.attention.heads * up.shape[1], up, None, 1.0, layer)
 
-    def attend(self, queries: Pointer, layer: int) -> Pointer:
+    def attend(self, queries: Pointer, layer: LayerSpec) -> Pointer:
         work, step = self.work, self.step
         parts = work.scratch.cast("float32"), work.lses, step.fields.first_parts
-        inputs = queries, self.cache.layer(layer), work.page_table
+        inputs = queries, self.cache.layer(layer.number), work.page_table
         self.program += step.attention.launches(work.attended, parts, step.items, step.last_items, inputs)
         return work.attended
 
-    def project_gated(self, hidden: Projected, norm: Weight, gate_up: Linear) -> Pointer:
-        return self.gemms.gated(self._norm(hidden, norm), gate_up, self.step.tokens)
+    def project_gated(self, hidden: Projected, norm: Weight, gate_up: Linear, layer: LayerSpec) -> Pointer:
+        return self.gemms.gated(self._norm(hidden, norm, layer), gate_up, self.step.tokens)
 
     def add_projection(self, hidden: Projected, inputs: Pointer, linear: Linear) -> Projected:
         count, bias, gemms = self.step.tokens, self._pointer(linear.bias), self.gemms
@@ -143,10 +144,10 @@ class CudaOps:
         return Projected(None, bias, 0)
 
     def add_experts(
-        self, hidden: Projected, norm: Weight, experts: MoEWeights, image_experts: MoEWeights | None
+        self, hidden: Projected, norm: Weight, experts: MoEWeights, image_experts: MoEWeights | None, layer: LayerSpec
     ) -> Projected:
-        space, layer, images = self.work.experts, next(self._moe_layers), self.images
-        normed = self._norm(hidden, norm, space.unrounded if experts.router.dtype else None)
+        space, images = self.work.experts, self.images
+        normed = self._norm(hidden, norm, layer, space.unrounded if experts.router.dtype else None)
         if image_experts and images:
             self._mix(space.mixed, experts, images.text_live, layer)
             self._mix(images.mixed, image_experts, images.image_live, layer, first_id=space.moe.experts)
@@ -161,38 +162,36 @@ class CudaOps:
         return self._summed_over_ranks(space.mixed, self._pointer(down.bias))
 
     def keep_outputs(self, hidden: Projected, norm: Weight) -> None:
-        self._norm(hidden, norm, out_rows=self.step.fields.outputs)
+        self._norm(hidden, norm, None)
 
-    def _norm(
-        self, hidden: Projected, gain: Weight, unrounded: Pointer | None = None, out_rows: Pointer | None = None
-    ) -> Pointer:
-        """With `out_rows` it is the last norm, whose result the head reads."""
-        spec, work = self.tuning.spec, self.work
+    def _norm(self, hidden: Projected, gain: Weight, layer: LayerSpec | None, exact: Pointer | None = None) -> Pointer:
+        """Without a layer it is the last norm, whose result the head reads. `exact` gets a copy in float32."""
+        spec, work, out_rows = self.tuning.spec, self.work, None if layer else self.step.fields.outputs
         block, in_fp8 = max(next_power_of_2(spec.hidden_size), FP8_BLOCK), spec.quantization and not out_rows
         quantised = self.gemms.in_fp8(work.quantised_normed, self.step.tokens) if in_fp8 else (None,) * 3
         self._launch(
             add_and_norm,
             (self.step.tokens,),
-            *(work.normed, unrounded, *quantised),
+            *(work.normed, exact, *quantised),
             *(work.residual, hidden.parts, hidden.bias, self._pointer(gain), out_rows),
             HIDDEN=spec.hidden_size,
             HIDDEN_BLOCK=block,
             SPLITS=hidden.splits,
             PARTS_SCALE=float(spec.scales.residual),
             SCALE=float(spec.scales.logits if out_rows else 1),
-            EPS=spec.norm_eps,
+            EPS=(layer or spec).norm_eps,
             warps=min(max(block // 256, 1), 16 if hidden.splits > 1 else 8),
         )
         return work.normed
 
-    def _cached(self, layer: int) -> None:
+    def _cached(self, layer: LayerSpec) -> None:
         if self.on_cached:
-            self.program.append(Call(functools.partial(self.on_cached, layer)))
+            self.program.append(Call(functools.partial(self.on_cached, layer.number)))
 
     def _by_head(
-        self, out: Pointer, inputs: Pointer, stride: int, up: Weight, angles: Pointer | None, scale: float
+        self, inputs: Pointer, stride: int, up: Weight, angles: Pointer | None, scale: float, layer: LayerSpec
     ) -> Pointer:
-        spec, tile = self.tuning.spec, self.tuning.head_gemm(self.step.tokens)
+        spec, out, tile = layer.attention, self.work.queries, self.tuning.head_gemm(self.step.tokens)
         assert spec.mla is not None
         width = spec.mla.rank if angles else spec.mla.value_dim
         self._launch(
@@ -204,7 +203,7 @@ class CudaOps:
             KEY_DIM=spec.mla.key_dim,
             VALUE_DIM=spec.mla.value_dim,
             HALF=spec.head_dim // 2,
-            INTERLEAVED=spec.rotary.interleaved,
+            INTERLEAVED=layer.rotary.interleaved,
             SCALE=scale,
             BLOCK_M=tile.rows,
             BLOCK_N=tile.width,
@@ -214,14 +213,10 @@ class CudaOps:
         )
         return out
 
-    def _mix(self, out: Pointer, experts: MoEWeights, live: Pointer, layer: int, first_id: int = 0) -> None:
+    def _mix(self, out: Pointer, experts: MoEWeights, live: Pointer, layer: LayerSpec, first_id: int = 0) -> None:
         """Puts the normed rows through the routed experts. Those that are not `live` get zeros."""
-        space, exchange, size, vote = (
-            self.work.experts,
-            self.communicators.exchange,
-            self.tuning.spec.hidden_size,
-            self.shape.vote,
-        )
+        space, exchange = self.work.experts, self.communicators.exchange
+        size, vote = self.tuning.spec.hidden_size, self.shape.vote
         total = vote.most_tokens if vote else self.step.tokens
         self._route(experts, live, total, layer, first_id)
         held, top_k = HeldExperts(self.tuning, self.gemms.weights, self.work, experts), space.moe.top_k
@@ -234,7 +229,7 @@ class CudaOps:
             routed = Routed(count, self.work.normed.plus(first * size), *chosen, out.plus(first * size))
             self.program += exchange.mix(routed, held, all_decoding) if exchange else held.run(routed)
 
-    def _route(self, experts: MoEWeights, live: Pointer, total: int, layer: int, first_id: int) -> None:
+    def _route(self, experts: MoEWeights, live: Pointer, total: int, layer: LayerSpec, first_id: int) -> None:
         space, count, moe = self.work.experts, self.step.tokens, self.work.experts.moe
         inputs = space.unrounded if experts.router.dtype else self.work.normed
         logits, _, splits = self.gemms.project(inputs, Linear(experts.router), count, exact=True)
@@ -243,7 +238,7 @@ class CudaOps:
             route,
             (total,),
             *(space.choices, space.weights, space.routes, logits, self._pointer(experts.choice_bias), live),
-            *(count, *sharers, layer, first_id),
+            *(count, *sharers, layer.moe_index, first_id),
             LAYERS=moe.layers,
             EXPERTS=moe.experts,
             EXPERT_BLOCK=next_power_of_2(moe.experts),

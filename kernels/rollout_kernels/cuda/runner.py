@@ -62,7 +62,8 @@ class ModelRunner:
         self.memory.require(self.work.arena, self.work.size, "the activations")
         if self.images:
             self.images.wake()
-        self.runtime.upload(self.work.frequencies.address, self.tuning.spec.rotary.frequencies)
+        for rotary, pointer in self.work.frequencies.items():
+            self.runtime.upload(pointer.address, rotary.frequencies)
         self._id_lists = None
 
     def run(self, batch: Batch) -> Callable[[], SamplerOutput]:

@@ -72,12 +72,13 @@ class Tuning:
     def __init__(self, spec: ModelSpec, properties: DeviceProperties) -> None:
         self.spec, self.properties = spec, properties
         hopper = properties.capability == 90 and spec.dtype != "float32"
-        self.hopper_mla = hopper and spec.mla is not None and (spec.mla.rank, spec.head_dim) == (512, 64)
+        heads, kv_heads, head_dim, mla = spec.attention
+        self.hopper_mla = hopper and mla is not None and (mla.rank, head_dim) == (512, 64)
         # Query heads that attend together. Under MLA all could, but registers hold few results.
-        divisors = (count for count in range(64 if self.hopper_mla else 16, 0, -1) if spec.heads % count == 0)
-        self.ratio = next(divisors) if spec.mla else spec.heads // spec.kv_heads
-        self.groups = spec.heads // self.ratio
-        self.dim_block = max(next_power_of_2(spec.value_width), 16)
+        divisors = (count for count in range(64 if self.hopper_mla else 16, 0, -1) if heads % count == 0)
+        self.ratio = next(divisors) if mla else heads // kv_heads
+        self.groups = heads // self.ratio
+        self.dim_block = max(next_power_of_2(spec.attention.value_width), 16)
         # What memory delivers in the gap between two GEMMs. A kernel does not end before its prefetches do.
         self.prefetch_bytes = properties.multiprocessors * 32 << 10
 
@@ -151,7 +152,7 @@ class Tuning:
         items = cdiv(2 * self.properties.multiprocessors, self.groups)
         if self.hopper_mla:
             return AttentionTile(64, 64, 8, 1, items)
-        if self.spec.mla:
+        if self.spec.attention.mla:
             return AttentionTile(16, 16, 4, 1 if self.spec.dtype == "float32" else 3, items)
         head_bytes = self.dim_block * ITEM_BYTES[self.spec.dtype]
         shrink = max(head_bytes // 256, 1) * (2 if self.properties.shared_memory < 128 << 10 else 1)

@@ -73,16 +73,19 @@ class Images:
         program: list[Launch | BlasGemm | Call] = [
             self.upload(self._tokens, tokens),
             self.upload(self._image_rows, multimodal.image_rows),
+        ]
+        program += (
             launch(
                 kernels.mark_tokens,
                 (rows,),
-                *(work.angles, self._text_live, self._image_live, work.live, work.frequencies, self._tokens),
-                HALF=spec.head_dim // 2,
-                HALF_BLOCK=next_power_of_2(spec.head_dim // 2),
+                *(angles, self._text_live, self._image_live, work.live, work.frequencies[rotary], self._tokens),
+                HALF=len(rotary.frequencies),
+                HALF_BLOCK=next_power_of_2(len(rotary.frequencies)),
                 SPATIAL=self.tower.spatial_pairs,
                 warps=1,
-            ),
-        ]
+            )
+            for rotary, angles in work.angles.items()
+        )
         for clips, features, targets in multimodal.encoder_batches:
             if clips:
                 encoding = Encoding(self, self._make_room(int(frame_sizes(clips).sum())), clips)

@@ -24,7 +24,7 @@ class Vote(NamedTuple):
 
     most_tokens: int  # on any of them; at least 1
     any_decoding: bool
-    any_prefilling: bool  # some token draws nothing
+    any_prefilling: bool  # one of them has a token that draws nothing
     runs_last_layer: bool
     any_images: bool = False
 
@@ -64,7 +64,7 @@ class Batch:
     """
 
     token_ids: Ints  # row by row
-    request_slots: Ints  # from here on by row. Those that share a prefix should be adjacent.
+    request_slots: Ints  # this and the next three are by row. Rows that share a prefix should be adjacent.
     query_lens: Ints
     cached_lens: Ints  # the host's count of the tokens before the row's, by which it cuts attention into parts
     samples: NDArray[np.bool_]  # whether the row has an output: the token that follows its last
@@ -111,7 +111,7 @@ class SamplerOutput(NamedTuple):
 
 
 def multimodal_of(batch: Batch) -> MultimodalInputs | None:
-    """A rank with only text has them too, if others need its image experts."""
+    """A rank with only text has multimodal inputs too, if others need its image experts."""
     if batch.multimodal is None and batch.vote and batch.vote.any_images:
         return MultimodalInputs(np.tile(batch.positions, (3, 1)), np.empty(0, np.int32), ())
     return batch.multimodal

@@ -72,7 +72,8 @@ class Scales(NamedTuple):
     logits: float = 1.0
 
 
-class Rotary(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Rotary:
     frequencies: Floats  # [head_dim / 2], radians per position
     scale: float  # multiplies cos and sin
     interleaved: bool  # rotates channels (2i, 2i + 1) rather than (i, i + head_dim / 2)
@@ -86,3 +87,42 @@ class MLAConfig(NamedTuple):
     key_dim: int  # the channels of a head's query and key that are not rotated
     value_dim: int
     norm_eps: float
+
+
+class AttentionSpec(NamedTuple):
+    """This rank's heads, and what the KV cache holds for a token: full keys and values, or with `mla` one latent."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    mla: MLAConfig | None = None  # then there is one KV head
+
+    @property
+    def query_width(self) -> int:
+        """Of one head, as it is projected."""
+        return self.head_dim + (self.mla.key_dim if self.mla else 0)
+
+    @property
+    def key_width(self) -> int:
+        """Of one head, as `attend` sees it. A latent key's first `value_width` channels also serve as its value."""
+        return self.mla.rank + self.head_dim if self.mla else self.head_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.mla.rank if self.mla else self.head_dim
+
+    @property
+    def slot_width(self) -> int:
+        """Numbers cached for one token in one layer."""
+        return self.key_width if self.mla else 2 * self.kv_heads * self.head_dim
+
+
+class LayerSpec(NamedTuple):
+    """How one decoder layer computes, apart from its weights."""
+
+    number: int
+    attention: AttentionSpec
+    rotary: Rotary  # layers that hold the same object share a step's cosines and sines
+    norm_eps: float
+    head_norms: bool = False
+    moe_index: int | None = None  # among the layers that have a MoE. None if its MLP is dense

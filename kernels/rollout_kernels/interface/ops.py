@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from rollout_kernels.interface.layers import Linear, MLAWeights, MoEWeights, Weight
+from rollout_kernels.interface.layers import LayerSpec, Linear, MLAWeights, MoEWeights, Weight
 
 
 class Ops(Protocol):
@@ -27,29 +27,31 @@ class Ops(Protocol):
         """Run the step's encoder batches, so that features replace the placeholders' embeddings."""
 
     def project_qkv(
-        self, hidden: Any, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: int
+        self, hidden: Any, norm: Weight, qkv: Linear, head_norms: tuple[Weight, Weight] | None, layer: LayerSpec
     ) -> Any:
         """RMS norm, project to all queries, keys, then values, RMS norm each query and key head, and rotate.
 
         Writes the keys and values to the cache, except those of finished request slots, and returns the queries.
         """
 
-    def project_mla(self, hidden: Any, norm: Weight, weights: MLAWeights, layer: int) -> Any:
+    def project_mla(self, hidden: Any, norm: Weight, weights: MLAWeights, layer: LayerSpec) -> Any:
         """`project_qkv` for MLA. The queries absorb the keys' half of `up`, and so meet the latent."""
 
-    def attend(self, queries: Any, layer: int) -> Any:
+    def attend(self, queries: Any, layer: LayerSpec) -> Any:
         """One softmax over each token's whole context."""
 
-    def expand_values(self, attended: Any, up: Weight) -> Any:
+    def expand_values(self, attended: Any, up: Weight, layer: LayerSpec) -> Any:
         """From each head's mean latent to its value."""
 
-    def project_gated(self, hidden: Any, norm: Weight, gate_up: Linear) -> Any:
+    def project_gated(self, hidden: Any, norm: Weight, gate_up: Linear, layer: LayerSpec) -> Any:
         """RMS norm, project to all gates and then all ups, and return silu(gate) * up."""
 
     def add_projection(self, hidden: Any, inputs: Any, linear: Linear) -> Any:
         """Return the residual stream plus the projection of `inputs`, summed over the tensor shard."""
 
-    def add_experts(self, hidden: Any, norm: Weight, experts: MoEWeights, image_experts: MoEWeights | None) -> Any:
+    def add_experts(
+        self, hidden: Any, norm: Weight, experts: MoEWeights, image_experts: MoEWeights | None, layer: LayerSpec
+    ) -> Any:
         """RMS norm, and return the residual stream plus the MoE's result. A finished request slot goes to no expert.
 
         With `image_experts`, split the rows by modality and merge their results. The shared MLP serves both.

@@ -9,7 +9,7 @@ from paddle import Tensor
 
 from rollout_kernels.interface.attention import Spans, cascade_spans
 from rollout_kernels.interface.batch import Batch, places_in_runs
-from rollout_kernels.interface.model import ModelSpec
+from rollout_kernels.interface.layers import AttentionSpec
 from rollout_kernels.interface.sequence_table import PAGE_SIZE, Ints, cache_slots_of, pages_for
 from rollout_kernels.paddle.runtime.place import Place
 
@@ -42,7 +42,7 @@ class Tile(NamedTuple):
 class Attention:
     """Planned on the host once a step, then applied to every layer."""
 
-    def __init__(self, spec: ModelSpec, place: Place, batch: Batch) -> None:
+    def __init__(self, spec: AttentionSpec, place: Place, batch: Batch) -> None:
         self._spec, self._place = spec, place
         self._tiles: list[Tile] = []
         self._result_rows = 0

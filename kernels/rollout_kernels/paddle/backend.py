@@ -39,7 +39,7 @@ class PaddleBackend:
         self._spec, self._device, self._max_memory = spec, device, max_memory
         self._place = open_place(device, spec.dtype, max_memory, self._bytes(spec.weights))
         self._item_bytes = FLOAT_BYTES[spec.dtype]
-        page_bytes = spec.layers * PAGE_SIZE * spec.slot_width * self._item_bytes
+        page_bytes = len(spec.layers) * PAGE_SIZE * spec.attention.slot_width * self._item_bytes
         self.limits = Limits(REQUEST_SLOTS, PREFILL_TOKENS, token_budget=PREFILL_TOKENS, lag=0, page_bytes=page_bytes)
         self._weights: dict[Weight, Tensor] = {}
         self._cache: list[Tensor] = []  # a layer's is [slots, keys and values]
@@ -93,7 +93,7 @@ class PaddleBackend:
             return held
         # Growing copies the cache, so it takes half as much again at least. One layer at a time is held twice.
         extra = int(min(max(pages - held, held // 2), self._allowance() / page_bytes))
-        while extra and not self._place.has_room(extra * page_bytes + held * page_bytes // self._spec.layers):
+        while extra and not self._place.has_room(extra * page_bytes + held * page_bytes // len(self._spec.layers)):
             extra //= 2
         if extra:
             with _plain_arithmetic(), suppress(MemoryError):  # somebody else has taken the room meanwhile
@@ -129,8 +129,8 @@ class PaddleBackend:
 
     def _resize_cache(self, pages: int) -> None:
         used = self._pages * PAGE_SIZE
-        for layer in range(self._spec.layers):
-            (larger,) = self._place.empty([(pages * PAGE_SIZE, self._spec.slot_width)], self._spec.dtype)
+        for layer in range(len(self._spec.layers)):
+            (larger,) = self._place.empty([(pages * PAGE_SIZE, self._spec.attention.slot_width)], self._spec.dtype)
             if used:
                 self._place.write_rows(larger, 0, self._cache[layer][:used])
             self._cache[layer : layer + 1] = [larger]

@@ -15,7 +15,7 @@ class HostChannel:
     """Implements `Channel`. What arrives waits for `store`, because a growing cache replaces its tensors."""
 
     def __init__(self, spec: ModelSpec, place: Place, cache: list[Tensor], peer: Peer) -> None:
-        self._width, self._place, self._cache, self._peer = spec.slot_width, place, cache, peer
+        self._width, self._place, self._cache, self._peer = spec.attention.slot_width, place, cache, peer
         self._dtype = "uint16" if spec.dtype == "bfloat16" else spec.dtype  # Paddle's name for it
         self._arrived: deque[tuple[int, Ints, np.ndarray]] = deque()
 

@@ -117,10 +117,10 @@ class EmptyStep:
     def __init__(self, moe: MoE, batch: Batch) -> None:
         self._moe, self.runs_last_layer, self.has_images = moe, batch.runs_last_layer, bool(multimodal_of(batch))
 
-    def add_experts(self, hidden: None, norm: Weight, experts: MoEWeights, image_experts: MoEWeights | None) -> None:
+    def add_experts(self, _: None, norm: Weight, experts: MoEWeights, images: MoEWeights | None, layer: object) -> None:
         self._moe.serve(experts)
-        if image_experts:
-            self._moe.serve(image_experts)
+        if images:
+            self._moe.serve(images)
 
     def __getattr__(self, op: str) -> Callable[..., None]:
         return lambda *_: None

@@ -41,7 +41,7 @@ def all_kernels():
 
 def pack_and_unpack_a_page(engine):
     runner = engine._backend._runner
-    pages, words = runner.work.table_updates, engine._backend.limits.page_bytes // engine._spec.layers // 4
+    pages, words = runner.work.table_updates, engine._backend.limits.page_bytes // len(engine._spec.layers) // 4
     pointers = runner.work.scratch.cast("int32"), runner.cache.layer(1).cast("int32"), pages
     with runner.runtime.active():
         runner.runtime.upload(pages.address, np.array([1], np.int32))

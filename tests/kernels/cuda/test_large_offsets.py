@@ -23,7 +23,7 @@ def generate_past_2_31(model, prompts, dtype):
     with engine.generating(model):
         samples = engine.generate(prompts, params)
     assert engine.stats()["preemptions"] == 0
-    token_width = engine._spec.layers * engine._spec.slot_width
+    token_width = len(engine._spec.layers) * engine._spec.attention.slot_width
     assert (engine.stats()["prefill_tokens"] - LAST * len(prompts[0])) * token_width > 1.05 * 2**31
     return samples[-2 * LAST :]
 

@@ -8,7 +8,7 @@ import pytest
 from bare_backend import batch_of, open_backend
 
 from rollout_kernels.frameworks.views import numpy_dtype
-from rollout_kernels.interface.layers import Linear, MLAConfig, MLAWeights, Rotary, Weight
+from rollout_kernels.interface.layers import AttentionSpec, LayerSpec, Linear, MLAConfig, MLAWeights, Rotary, Weight
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.sequence_table import SEQUENCE, pages_for
 
@@ -44,13 +44,16 @@ class Layer:
             rank, rows = self.mla.rank, heads * (self.mla.key_dim + self.mla.value_dim)
             values |= {"latent_norm": np.ones(rank), "up": self.rng.normal(size=(rows, rank)) * rank**-0.5}
         self.values, self.weights = values, {name: Weight(name, array.shape) for name, array in values.items()}
+        self.layer = LayerSpec(0, AttentionSpec(**sizes), Rotary(np.zeros(dim // 2, np.float32), 1.0, False), 1e-20)
         self.spec = ModelSpec(
-            **{"dtype": dtype, "layers": 1, "hidden_size": width, "intermediate_size": width} | sizes,
+            dtype=dtype,
+            layers=[self.layer],
+            hidden_size=width,
+            intermediate_size=width,
             vocab_size=VOCAB,
             vocab_limit=VOCAB,
             max_pages=MAX_PAGES,
             norm_eps=1e-20,
-            rotary=Rotary(np.zeros(dim // 2, np.float32), 1.0, False),
             weights=list(self.weights.values()),
             forward=self.forward,
             head=self.weights["table"],
@@ -64,10 +67,10 @@ class Layer:
         table, norm, qkv, *mla = self.weights.values()
         hidden = ops.embed(table)
         if mla:
-            queries = ops.project_mla(hidden, norm, MLAWeights(qkv, None, *mla), 0)
+            queries = ops.project_mla(hidden, norm, MLAWeights(qkv, None, *mla), self.layer)
         else:
-            queries = ops.project_qkv(hidden, norm, Linear(qkv), None, 0)
-        self.attended = ops.attend(queries, 0)
+            queries = ops.project_qkv(hidden, norm, Linear(qkv), None, self.layer)
+        self.attended = ops.attend(queries, self.layer)
         ops.keep_outputs(hidden, norm)
 
     def sequence(self, prefix_len, sibling=None):
@@ -101,14 +104,16 @@ class Layer:
     def result(self, tokens):
         if hasattr(self.attended, "numpy"):
             return self.attended.numpy()
-        array = np.empty((tokens, self.spec.heads * self.spec.value_width), numpy_dtype(self.spec.dtype))
+        array = np.empty(
+            (tokens, self.spec.attention.heads * self.spec.attention.value_width), numpy_dtype(self.spec.dtype)
+        )
         with (runtime := self.backend._runner.runtime).active():
             runtime.download(self.attended.address, array)
         return array.astype(np.float64)
 
     def reference(self, token_ids):
         """What the last token's heads take from all the tokens."""
-        spec, mla, rows = self.spec, self.mla, self.values["table"][token_ids]
+        spec, mla, rows = self.spec.attention, self.mla, self.values["table"][token_ids]
         if mla:
             queries = rows[-1, : -spec.key_width].reshape(spec.heads, -1)
             values = unit(rows[:, -spec.key_width : -spec.head_dim])

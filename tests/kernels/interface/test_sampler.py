@@ -5,7 +5,7 @@ import pytest
 from bare_backend import batch_of, open_backend, write_weights
 
 from rollout_kernels.interface.batch import PREVIOUS_TOKEN
-from rollout_kernels.interface.layers import Rotary, Weight
+from rollout_kernels.interface.layers import AttentionSpec, LayerSpec, Rotary, Weight
 from rollout_kernels.interface.model import ModelSpec
 from rollout_kernels.interface.sequence_table import (
     BROKEN,
@@ -27,15 +27,16 @@ class Head:
         self.logits, self.limit = logits.astype(np.float32), limit
         vocab = logits.shape[1]
         table, norm, head = Weight("table", (vocab, ROWS)), Weight("norm", (ROWS,)), Weight("head", (vocab, ROWS))
-        sizes = {"layers": 1, "hidden_size": ROWS, "intermediate_size": 16, "heads": 1, "kv_heads": 1, "head_dim": 16}
+        layer = LayerSpec(0, AttentionSpec(1, 1, 16), Rotary(np.ones(8, np.float32), 1.0, False), 1e-20)
         spec = ModelSpec(
             dtype="float32",
-            **sizes,
+            layers=[layer],
+            hidden_size=ROWS,
+            intermediate_size=16,
             vocab_size=vocab,
             vocab_limit=limit,
             max_pages=1,
             norm_eps=1e-20,
-            rotary=Rotary(np.ones(8, np.float32), 1.0, False),
             weights=[table, norm, head],
             forward=lambda ops: ops.keep_outputs(ops.embed(table), norm),
             head=head,
