@@ -17,7 +17,7 @@ from tiny_vision import IMAGE, IMAGE_START, processed, vision_errors, vision_mod
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from rollout import PeerError, RolloutEngine, RolloutError, SamplingParams, WeightsError, send_weights
-from rollout.disaggregation import prefiller
+from rollout.disaggregation.prefiller import KVProducer, Prefiller
 from rollout.parallel import transport
 from rollout_examples import disaggregated
 
@@ -103,18 +103,20 @@ def test_images_go_with_their_prompts(cluster):
     assert vision_errors(model, prompts, samples).max() < 2e-4
     assert_same(samples, cluster.engine(model).generate(prompts, params))
 
-    call, ids = prefill_call(engine._identity()), np.array([IMAGE_START, IMAGE, 5], np.int32).tobytes()
+    call, ids = prefill_call(engine._core.identity()), np.array([IMAGE_START, IMAGE, 5], np.int32).tobytes()
     for more, complaint in [([], "placeholders"), ([["pixel_values", "float32", [1 << 40, 27]]], "not pixels")]:
         assert_refused(address, call, [call | prompt(arrays=[["token_ids", "int32", [3]], *more]), ids], complaint)
 
 
 def test_each_layer_leaves_before_the_next_is_computed(cluster, monkeypatch):
     from rollout_kernels.paddle.channel import HostChannel
-    from rollout_kernels.paddle.ops import Step
+    from rollout_kernels.paddle.ops import PaddleOps
 
-    events, send, attend = [], HostChannel.send, Step.attend
+    events, send, attend = [], HostChannel.send, PaddleOps.attend
     monkeypatch.setattr(HostChannel, "send", lambda *a: (events.append((a[1], len(a[2]))), send(*a)))
-    monkeypatch.setattr(Step, "attend", lambda *a: (a[0].decoding or events.append("attend"), attend(*a))[1])
+    monkeypatch.setattr(
+        PaddleOps, "attend", lambda *a: (a[0]._batch.output_count or events.append("attend"), attend(*a))[1]
+    )
     cluster.engine(prefill=cluster.serve()[1]).generate([PROMPTS[0]], PARAMS)
     assert events == [(0, 2), "attend", (1, 2), (0, 3), "attend", (1, 3)]  # 40 tokens, then 29; once for the group
 
@@ -137,7 +139,7 @@ def test_short_memory_on_both_sides_preempts_and_changes_nothing(cluster, monkey
 
 def test_decoding_goes_on_meanwhile_and_batches_do_not_depend_on_timing(cluster, monkeypatch):
     _, address = cluster.serve()
-    send, decoded = prefiller.Prefiller.send, threading.Event()
+    send, decoded = Prefiller.send, threading.Event()
 
     def run(slow):
         def held_up(self, prompts, *rest):
@@ -146,7 +148,7 @@ def test_decoding_goes_on_meanwhile_and_batches_do_not_depend_on_timing(cluster,
                 time.sleep(0.3)
             return send(self, prompts, *rest)
 
-        monkeypatch.setattr(prefiller.Prefiller, "send", held_up)
+        monkeypatch.setattr(Prefiller, "send", held_up)
         polls = []
         with cluster.engine(prefill=address).session() as session:
             session.submit([PROMPTS[2], PROMPTS[5]], SamplingParams(n=2, max_tokens=[5, 110], ignore_eos=True))
@@ -224,14 +226,14 @@ def test_other_weights_are_refused_whatever_the_versions_say(cluster):
 
 def test_generate_hands_back_its_samples_when_the_prefill_side_falls_silent(cluster, monkeypatch):
     _, address = cluster.serve()
-    engine, send, woken = cluster.engine(prefill=address, timeout=1), prefiller._send_layer, threading.Event()
+    engine, send, woken = cluster.engine(prefill=address, timeout=1), KVProducer._send_layer, threading.Event()
 
-    def stalling(peer, channel, pages, layer):
+    def stalling(self, pages, layer):
         if layer == 1 and len(pages) == 3:
             woken.wait(30)
-        send(peer, channel, pages, layer)
+        send(self, pages, layer)
 
-    monkeypatch.setattr(prefiller, "_send_layer", stalling)
+    monkeypatch.setattr(KVProducer, "_send_layer", stalling)
     prompts, params = [PROMPTS[2], PROMPTS[0]], SamplingParams(n=2, max_tokens=[3, 80], ignore_eos=True)
     with pytest.raises(PeerError, match="did not answer within 1 s") as caught:
         engine.generate(prompts, params)
@@ -278,7 +280,7 @@ def assert_refused(address, call, messages, complaint):
 def test_malformed_and_oversized_messages_are_refused_and_the_server_goes_on(cluster):
     _, address = cluster.serve()
     engine = cluster.engine(prefill=address)
-    identity = engine._identity()
+    identity = engine._core.identity()
     call = prefill_call(identity)
     ids = np.array([4, 5, 6], np.int32)
     cases = [

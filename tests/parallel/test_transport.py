@@ -73,7 +73,9 @@ def test_a_fork_that_closes_both_ends_harms_neither(connect):
         assert server.receive() == 1
 
 
-def test_ctrl_c_ends_a_wait_on_both_sides(connect):
+def test_ctrl_c_ends_a_wait_on_both_sides(connect, request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     client, server = connect()
     threading.Timer(0.05, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt), server:

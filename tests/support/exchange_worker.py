@@ -34,9 +34,10 @@ def on_fakes():
     deep_ep.lend = lambda address, shape, dtype, device: lend(address, shape, dtype, CPU)
     fake_links.install_nccl()
     model = tiny_model("ernie4_5_moe", num_hidden_layers=2, moe_num_experts=4, moe_k=2, moe_layer_start_index=0)
-    params = SamplingParams(n=2, max_tokens=[1, 2], ignore_eos=True)
+    uneven = random_prompts([4 if RANK else 1])  # one rank prefills while the other decodes, and outlasts it
 
     def phase(engine, prompts, tolerance=1e-3):
+        params = SamplingParams(n=2, max_tokens=[1, 2 + RANK * (prompts is uneven)], ignore_eos=True)
         with engine.generating(model):
             samples = engine.generate(prompts, params)
             buffers = engine.memory().expert_buffers
@@ -45,7 +46,6 @@ def on_fakes():
             assert_on_policy(model, samples, tolerance)
         return buffers
 
-    uneven = random_prompts([4 if RANK else 1])  # one rank prefills while the other decodes, and then goes idle
     for options, prompts in (({}, uneven), ({"tensor_parallel": 2}, random_prompts([3]))):
         engine = RolloutEngine(model, device="gpu:0", expert_parallel=2, seed=0, **options)
         assert phase(engine, prompts) == 0
@@ -68,9 +68,9 @@ def on_fakes():
         for prompts in (uneven, [] if RANK else [[5]]):
             fake_links.Buffer.calls.clear()
             assert phase(engine, prompts, tolerance=0.03) == size.nvlink_bytes + size.rdma_bytes
-            assert ("dispatch" in fake_links.Buffer.calls) == (prompts is uneven)
-            assert fake_links.Buffer.calls.count("clean") == 1
-            assert fake_links.Buffer.calls.count("low_latency_dispatch") == 4
+            # One call a layer. Both ranks dispatch normally in the step in which either prefills, and only in that.
+            calls = [call for call in fake_links.Buffer.calls if call in ("dispatch", "clean", "low_latency_dispatch")]
+            assert calls == ["dispatch"] * 2 * (prompts is uneven) + ["clean"] + ["low_latency_dispatch"] * 4, calls
         assert engine.stats()["expert_exchange"] == "deep_ep"
     options = {"device": "gpu:0", "dtype": "float16"}
     check_ranks(RANK, options, [(1, 2)], tolerance=0.03, num_hidden_layers=1, mlp_layer_types=["sparse"])

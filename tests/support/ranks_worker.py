@@ -174,16 +174,24 @@ def across_hosts(me):
 
 
 def idle_and_uneven_ranks(me):
+    def steps():
+        return [engine.stats()[f"{kind}_steps"] for kind in ("prefill_only", "mixed", "decode_only")]
+
     engine = me.loaded("moe", 1, me.size)
     assert not engine.generate([])
     me.check(engine, "moe", prompts=random_prompts(range(1, 9)) if me.last else [])
-    assert engine.stats()["decode_only_steps"] >= 4
-    assert (engine.stats()["prefill_only_steps"], engine.stats()["mixed_steps"]) == (1, 0)
+    assert steps() == [0, 1, 3]  # the first tokens are drawn in the step that prefills
     me.check(engine, "moe", params=replace(SHORT, n=1, max_tokens=1 if me.rank else 200))
 
     engine.update_weights(me.weights("moe"))
     me.check(engine, "moe", prompts=[[5]] if me.rank else random_prompts([40]))  # one token needs no prefill
-    assert (engine.stats()["prefill_only_steps"], engine.stats()["mixed_steps"]) == (0, 1)
+    assert steps() == [0, 1, 3]
+
+    engine._backend.limits = engine._backend.limits._replace(token_budget=8)  # too small for the prompt to ride along
+    for others, expected in (([], [1, 0, 4]), ([[5]], [0, 1, 4])):
+        engine.update_weights(me.weights("moe"))
+        me.check(engine, "moe", prompts=others if me.rank else random_prompts([40]))
+        assert steps() == expected
 
 
 def sessions(me):
@@ -370,7 +378,7 @@ def _loses_a_rank(me, scenario, end):
     if me.last:
         me.report(scenario, "")
         if engine.backend == "paddle":
-            group = engine._backend._expert_shard._group
+            group = engine._backend._runner.expert_shard._group
             group.sum = group.sum_tensor = end
         else:
             engine._backend.run = end

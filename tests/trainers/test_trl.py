@@ -104,7 +104,8 @@ def test_stop_strings_end_a_completion(make_trainer):
 
 
 def test_a_group_is_prefilled_once(make_trainer):
-    trainer = make_trainer()
+    # With no early stop, and so many tokens so evenly drawn, two samples are equal only if they share their noise.
+    trainer = make_trainer(temperature=10.0, max_completion_length=12, generation_kwargs={"suppress_tokens": [2]})
     output = trainer.rollout_func([TEXTS[0]] * 5 + [TEXTS[2]] * 3, trainer)
     assert len({tuple(ids) for ids in output["completion_ids"]}) == 8
     assert trainer.rollout_func.engine.stats()["prefill_tokens"] <= 4 + 6
