@@ -1,4 +1,4 @@
-"""The KV connector: a decode engine's client of one prefill engine."""
+"""A decode engine's client of one prefill engine."""
 
 import threading
 from collections.abc import Callable, Iterator
