@@ -173,7 +173,7 @@ def test_logprobs_follow_a_reference_that_rounds_alike_through_a_swap_and_a_slee
         pytest.skip("too slow for the interpreter")
     sizes = {"num_hidden_layers": layers, "first_k_dense_replace": layers - 1}
     models, errors = [tiny_model(family, seed, **sizes) for seed in range(2)], []
-    engine, prompts = RolloutEngine(models[0], **fp8), random_prompts([2] * (200 if torch.cuda.is_available() else 12))
+    engine, prompts = RolloutEngine(models[0], **fp8), random_prompts([2] * (200 if torch.cuda.is_available() else 36))
     for model in models:
         with engine.generating(model):
             samples = engine.generate(prompts, SamplingParams(max_tokens=layers, ignore_eos=True))
