@@ -42,8 +42,9 @@ def pytest_cmdline_main(config):
         if hasattr(config, "workerinput"):
             config.option.loadgroup = True  # a worker takes this from the command line alone
             shared_gpu.compile_each_kernel_once()
-        elif config.option.numprocesses is None:
-            config.option.numprocesses = min(len(os.sched_getaffinity(0)), _MOST_GPU_WORKERS)
+        elif config.option.numprocesses != 0:  # however many were asked for, they must take turns on the GPU
+            if not isinstance(config.option.numprocesses, int):
+                config.option.numprocesses = min(len(os.sched_getaffinity(0)), _MOST_GPU_WORKERS)
             config.option.dist = "loadgroup"
             shared_gpu.prepare(config)
     return (yield)

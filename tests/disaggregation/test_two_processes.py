@@ -78,7 +78,7 @@ def test_pages_cross_in_phase_after_phase_and_only_under_equal_weights(pair):
     assert server.wait(TIMEOUT) == 0
 
 
-def test_half_precision_pages_arrive_bit_for_bit_and_fit_no_other_dtype(pair):
+def test_half_precision_pages_arrive_bit_for_bit_and_fit_no_other_dtype(pair, monkeypatch):
     if pair.options["device"] == "cpu" or pair.stand_in:
         pytest.skip("bfloat16 needs an accelerator")
     other = pair.decoder()
@@ -86,6 +86,7 @@ def test_half_precision_pages_arrive_bit_for_bit_and_fit_no_other_dtype(pair):
     pair.start("prefill")
     with pytest.raises(WeightsError, match="differ in their dtype"):
         other.generate([[5, 6]])
+    monkeypatch.setattr("rollout.scheduling.batch_builder.MOST_BUDGETS", 0)  # so both prefill in a step of its own
     engines = pair.decoder(), RolloutEngine.from_pretrained(pair.folder, seed=0, **pair.options)
     remote, alone = (engine.generate(random_prompts([40, 7]), SamplingParams(n=2, max_tokens=8)) for engine in engines)
     assert [sample.logprobs.tolist() for sample in remote] == [sample.logprobs.tolist() for sample in alone]

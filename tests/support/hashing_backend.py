@@ -63,7 +63,7 @@ class HashingBackend:
         for each in copies:
             if each.target.name == _MARKED:
                 if np.isnan(version := tensors[each.source][0]):
-                    return [copy]
+                    return [each]
                 self.version = int(version)
         return []
 
