@@ -115,11 +115,7 @@ class Gemms:
             SCALE_ROWS=weight.scale_rows,
             GATED=gated,
             ADD=add,
-            BLOCK_M=tile.rows,
-            BLOCK_N=tile.width,
-            BLOCK_K=tile.depth,
             WARPS=tile.warps,
             START_IN_LOOP=self.tuning.properties.capability == 90,  # Blackwell's pipelined loops cannot hold the signal
-            warps=tile.warps,
-            stages=tile.stages,
+            **tile.launch_options(),
         )

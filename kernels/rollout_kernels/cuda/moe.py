@@ -77,11 +77,7 @@ class HeldExperts:
                 PAIRS_PER_INPUT=pairs_per_input,
                 SCALE_ROWS=weight.scale_rows,
                 GATED=gated,
-                BLOCK_M=tile.rows,
-                BLOCK_N=tile.width,
-                BLOCK_K=tile.depth,
-                warps=tile.warps,
-                stages=tile.stages,
+                **tile.launch_options(),
             )
         return gemms.program
 

@@ -205,11 +205,7 @@ class CudaOps:
             HALF=spec.head_dim // 2,
             INTERLEAVED=layer.rotary.interleaved,
             SCALE=scale,
-            BLOCK_M=tile.rows,
-            BLOCK_N=tile.width,
-            BLOCK_K=tile.depth,
-            warps=tile.warps,
-            stages=tile.stages,
+            **tile.launch_options(),
         )
         return out
 

@@ -58,6 +58,10 @@ class GemmTile(NamedTuple):
     stages: int
     warps: int
 
+    def launch_options(self) -> dict[str, int]:
+        blocks = {"BLOCK_M": self.rows, "BLOCK_N": self.width, "BLOCK_K": self.depth}
+        return blocks | {"warps": self.warps, "stages": self.stages}
+
 
 class AttentionTile(NamedTuple):
     rows: int  # tokens times the query heads of one group
