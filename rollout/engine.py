@@ -1,6 +1,5 @@
 """The engine that users build and call."""
 
-import dataclasses
 import functools
 import os
 import secrets
@@ -88,8 +87,7 @@ class RolloutEngine:
                 vision=config.vision,
             )
             max_pages = pages_for(requests.max_model_len) + 1  # the gap can cost a page
-            spec = decoder.spec(self.dtype, requests.vocab_limit, max_pages)
-            self._spec = spec = dataclasses.replace(spec, vocab_limit_is_guess=info.vocab_limit_is_guess)
+            self._spec = spec = decoder.spec(self.dtype, info.vocab_limit, max_pages, info.vocab_limit_is_guess)
             if max_memory is not None:
                 max_memory = integer("max_memory", max_memory, RolloutError, 1)
             self._backend = self._placement.open(spec, max_memory, coordinator.ranks)

@@ -41,7 +41,7 @@ class Decoder(LayerBuilder):
         moe_index = sparse.index(number) if number in sparse else None
         return LayerSpec(number, attention, config.rotary, config.norm_eps, config.head_norms, moe_index)
 
-    def spec(self, dtype: str, vocab_limit: int, max_pages: int) -> ModelSpec:
+    def spec(self, dtype: str, vocab_limit: int, max_pages: int, vocab_limit_is_guess: bool = False) -> ModelSpec:
         config = self.config
         return ModelSpec(
             dtype=dtype,
@@ -50,6 +50,7 @@ class Decoder(LayerBuilder):
             intermediate_size=self._widest_mlp,
             vocab_size=config.vocab_size,
             vocab_limit=vocab_limit,
+            vocab_limit_is_guess=vocab_limit_is_guess,
             max_pages=max_pages,
             norm_eps=config.norm_eps,
             weights=self.weights,
