@@ -58,7 +58,7 @@ class KVCacheManager:
     def allocate(self, sequence: Sequence, spare: int) -> Allocation | None:
         """Pages for all its tokens, if there is room for them and `spare` more."""
         group, done = sequence.group, len(sequence.tokens)
-        keys, own_ids = group.cache_keys[:-1], sequence.token_ids_from(len(group.prefix))[:-1]
+        keys, own_ids = group.cache_keys[:-1], sequence.own_cached_ids()
         if not group.admitted:
             group.pages = self._hold_cached(sequence.root, keys, (sequence.own_root, pages_for(len(keys))))
         cached = min(len(group.pages) * PAGE_SIZE, len(keys))
@@ -78,7 +78,7 @@ class KVCacheManager:
     def free(self, sequence: Sequence, own_pages: list[int]) -> None:
         used = pages_for(len(sequence.tokens))
         self._free += own_pages[used:]
-        self._leave(sequence, sequence.token_ids_from(len(sequence.group.prefix))[:-1], own_pages[:used])
+        self._leave(sequence, sequence.own_cached_ids(), own_pages[:used])
 
     def reserve(self, count: int, spare: int = 0) -> bool:
         """Make sure that `take(count)` will succeed. Once memory is exhausted, `spare` more must be available too."""

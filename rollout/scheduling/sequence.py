@@ -95,6 +95,10 @@ class Sequence:
         prompt_ids = self.group.prompt_ids
         return np.concatenate([prompt_ids[index:], self.tokens["id"][max(index - len(prompt_ids), 0) :]])
 
+    def own_cached_ids(self) -> Ints:
+        """The tokens that belong in its own pages: all after the prefix but the next one to decode from."""
+        return self.token_ids_from(len(self.group.prefix))[:-1]
+
     def own_pages_after(self, steps: int) -> int:
         return pages_for(min(len(self.tokens) + steps, self.budget))
 
